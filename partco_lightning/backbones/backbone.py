@@ -1,0 +1,175 @@
+"""Our ViT: a frozen prefix whose output can be cached, and a trainable tail."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from timm.layers import to_2tuple
+from torch import Tensor, nn
+
+from partco_lightning.backbones.last_block import Folded, has_shortcuts
+from partco_lightning.backbones.loading import Architecture, build_vit, load_vit
+from partco_lightning.errors import PartCoError
+from partco_lightning.files import fingerprint
+
+Grid = tuple[int, int]
+
+
+class Backbone(nn.Module):
+    """Maps pixels, or tokens cached by `prefix`, to the class token. A `PatchSource`.
+
+    A ViT without a class token gives the mean of its patch tokens.
+
+    Args:
+        source: A timm name, a Hugging Face DINOv2 name or a local path. An `Architecture`
+            builds the model without weights, for a checkpoint to fill.
+        trainable_blocks: How many of the last blocks train. The final norm never does.
+    """
+
+    def __init__(self, source: str | Architecture, trainable_blocks: int = 1) -> None:
+        super().__init__()
+        self.vit, self.architecture = (
+            load_vit(source) if isinstance(source, str) else (build_vit(source), source)
+        )
+        depth = len(self.vit.blocks)
+        if not 0 <= trainable_blocks <= depth:
+            raise PartCoError(
+                f"trainable_blocks is {trainable_blocks}, but the backbone has {depth} blocks. "
+                f"Choose 0 to {depth}."
+            )
+        # With nothing to train the cut stays before the last block, to share that cache.
+        self.cut = depth - max(trainable_blocks, 1)
+        self.vit.requires_grad_(False)
+        self.vit.blocks[depth - trainable_blocks :].requires_grad_(True)
+        self.dim: int = self.vit.embed_dim
+        self.patch_size: int = to_2tuple(self.vit.patch_embed.patch_size)[0]
+        self.num_prefix_tokens: int = self.vit.num_prefix_tokens
+        statistics = getattr(self.vit, "pretrained_cfg", {})
+        self.mean = tuple(statistics.get("mean", IMAGENET_DEFAULT_MEAN))
+        self.std = tuple(statistics.get("std", IMAGENET_DEFAULT_STD))
+        self._shortcuts = has_shortcuts(self.vit.blocks[-1]) and self.vit.cls_token is not None
+        self.saw_batch = True
+        self._kept: tuple[Tensor, Tensor, Grid] | None = None
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Pixels, (images, 3, height, width), or cached tokens, (images, tokens, dim)."""
+        entering, grid = self._entering(images)
+        blocks = self.vit.blocks[self.cut :]
+        tokens = self._run(blocks[:-1] if self._shortcuts else blocks, entering, grid, self.cut)
+        if torch.is_grad_enabled():
+            self._kept = (entering, tokens, grid)
+        if self._shortcuts:
+            pooled = self.vit.norm(Folded.of(blocks[-1]).class_token(tokens, _chunk(tokens)))
+        elif self.vit.cls_token is not None:
+            pooled = self.vit.norm(tokens[:, 0])
+        else:
+            pooled = self.vit.norm(tokens[:, self.num_prefix_tokens :]).mean(dim=1)
+        return self.vit.fc_norm(pooled)
+
+    def prefix(self, pixels: Tensor) -> Tensor:
+        """The tokens that enter the first trainable block, (images, tokens, dim)."""
+        grid = self.grid(*pixels.shape[2:])
+        pieces = []
+        for some in pixels.split(_chunk(pixels)):
+            embedded = self.vit._pos_embed(self.vit.patch_embed(some))
+            tokens = self.vit.norm_pre(embedded[0] if isinstance(embedded, tuple) else embedded)
+            pieces.append(self._run(self.vit.blocks[: self.cut], tokens, grid, 0))
+        return torch.cat(pieces)
+
+    def grid(self, height: int, width: int) -> Grid:
+        """Rows and columns of patches in an image of that size."""
+        size = self.patch_size
+        if height % size or width % size:
+            raise PartCoError(
+                f"Images of {height}x{width} pixels do not divide into the backbone's {size}-pixel "
+                f"patches. Use a multiple, such as --data.image_size {math.ceil(height / size) * size}."
+            )
+        return height // size, width // size
+
+    def prefix_fingerprint(self) -> str:
+        """Changes with everything that `prefix` depends on, and with no trainable weight."""
+        tail = tuple(f"blocks.{index}." for index in range(self.cut, len(self.vit.blocks)))
+        frozen = {k: v for k, v in self.vit.state_dict().items() if not k.startswith(tail)}
+        return fingerprint(self.architecture, self.mean, self.std, tensors=frozen)
+
+    def attention(self, images: Tensor) -> Tensor:
+        """The class token's attention in the last block, (images, heads, rows, columns)."""
+        entering, grid = self._entering(images)
+        last = self.vit.blocks[-1]
+        tokens = self._run(self.vit.blocks[self.cut : -1], entering, grid, self.cut).float()
+        # The weights of a fused attention are not exposed, so watch the unfused one's dropout.
+        seen: list[Tensor] = []
+        fused, last.attn.fused_attn = last.attn.fused_attn, False
+        with last.attn.attn_drop.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            self._run([last], tokens, grid, len(self.vit.blocks) - 1)
+        last.attn.fused_attn = fused
+        asking = seen[0][:, :, 0] if self.vit.cls_token is not None else seen[0].mean(dim=2)
+        return asking[..., self.num_prefix_tokens :].unflatten(2, grid)
+
+    def select(self, first_view: Tensor) -> slice:
+        """Our hosts make one pass, with the first view in front."""
+        if self._kept is None:
+            raise PartCoError(
+                "The backbone has not run in this step. Call it before the part loss."
+            )
+        return slice(len(first_view))
+
+    def patch_tokens(self, rows: Tensor, mask: Tensor) -> Tensor:
+        assert self._kept is not None
+        _, tokens, _ = self._kept
+        if not mask.any():
+            return self.vit.norm(tokens[:0, 0].to(self.vit.patch_embed.proj.weight.dtype))
+        mask = torch.cat([mask.new_zeros(len(mask), self.num_prefix_tokens), mask], dim=1)
+        if not self._shortcuts:
+            return self.vit.norm(tokens[rows][mask])
+        last = Folded.of(self.vit.blocks[-1])
+        return self.vit.norm(last.chosen_tokens(tokens, rows, mask, _chunk(tokens)))
+
+    def release(self) -> None:
+        self._kept = None
+
+    close = release
+
+    def freeze(self) -> nn.Module:
+        return copy.deepcopy(nn.ModuleList(self.vit.blocks[self.cut :])).requires_grad_(False)
+
+    def frozen_tokens(self, frozen: nn.Module, rows: Tensor) -> Tensor:
+        assert self._kept is not None
+        entering, _, grid = self._kept
+        return self._patches(frozen, entering[rows], grid)
+
+    def dense(self, pixels: Tensor) -> Tensor:
+        """Every final patch token, of pixels or of cached tokens."""
+        return self._patches(self.vit.blocks[self.cut :], *self._entering(pixels))
+
+    def _patches(self, tail: Any, entering: Tensor, grid: Grid) -> Tensor:
+        tokens = [
+            self._run(tail, some, grid, self.cut) for some in entering.split(_chunk(entering))
+        ]
+        return self.vit.norm(torch.cat(tokens)[:, self.num_prefix_tokens :]).unflatten(1, grid)
+
+    def _entering(self, images: Tensor) -> tuple[Tensor, Grid]:
+        if images.ndim == 4:
+            return self.prefix(images), self.grid(*images.shape[2:])
+        side = math.isqrt(images.shape[1] - self.num_prefix_tokens)  # cached views are square
+        return images, (side, side)
+
+    def _run(self, blocks: Any, tokens: Tensor, grid: Grid, first: int) -> Tensor:
+        """Apply consecutive blocks, of which the first has the index `first`."""
+        rope = getattr(self.vit, "rope", None)
+        angles = None if rope is None else rope.get_embed(shape=grid)
+        per_block = getattr(self.vit, "rope_mixed", False)
+        for index, block in enumerate(blocks, first):
+            tokens = tokens.to(self.vit.patch_embed.proj.weight.dtype)
+            if angles is None:
+                tokens = block(tokens)
+            else:
+                tokens = block(tokens, rope=angles[index] if per_block else angles)
+        return tokens
+
+
+def _chunk(images: Tensor) -> int:
+    """Images to take at once. A CPU is fastest when a layer's activations fit its cache."""
+    return 8 if images.device.type == "cpu" else 256

@@ -1,0 +1,52 @@
+"""Chooses the folder that a command writes to, so that no earlier result is overwritten."""
+
+from itertools import count
+from pathlib import Path
+
+from partco_lightning.errors import PartCoError
+
+RESULTS = ("last.ckpt", "config.yaml", "metrics.json", "predictions.csv", "report.html")
+_OUTPUTS = {"parts": ("parts.png", "partco_labels"), "estimate-k": ("k.json", "k.png")}
+
+
+def choose_folder(command: str, out: str | None, checkpoint: str | None, name: str) -> Path:
+    """`name` names a new folder in `runs/`, where neither `out` nor a checkpoint gives one."""
+    home = None if checkpoint is None else Path(checkpoint).parent
+    if out is None and home is None:
+        return _fresh(Path("runs") / (name if command == "fit" else f"{name}-{command}"))
+    folder = home if out is None else Path(out).expanduser()
+    assert folder is not None
+    own = home is not None and folder.resolve() == home.resolve()
+    if own and command != "fit":
+        return _fresh(folder / command)
+    resumes = own and checkpoint is not None and Path(checkpoint).name == "last.ckpt"
+    found = [file for file in _OUTPUTS.get(command, RESULTS) if (folder / file).exists()]
+    if found and not resumes:
+        resume = f", or resume it with --ckpt_path {folder / 'last.ckpt'}"
+        raise PartCoError(
+            f"{folder} holds the {found[0]} of an earlier run. Choose another folder with --out"
+            f"{resume if command == 'fit' and 'last.ckpt' in found else ''}."
+        )
+    _make(folder, exist_ok=True)
+    return folder
+
+
+def _fresh(wanted: Path) -> Path:
+    """`wanted`, or else `wanted-2` and so on. Creating it claims it."""
+    for number in count(1):
+        folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
+        if _make(folder, exist_ok=False):
+            break
+    return folder
+
+
+def _make(folder: Path, exist_ok: bool) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=exist_ok)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and not exist_ok and folder.exists():
+            return False
+        raise PartCoError(
+            f"Cannot create the folder {folder}: {error.strerror}. Choose another with --out."
+        ) from error
+    return True

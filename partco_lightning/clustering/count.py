@@ -1,0 +1,158 @@
+"""Estimates the number of classes from features and the visible labels."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+from partco_lightning.clustering import snc
+from partco_lightning.clustering.kmeans import kmeans
+from partco_lightning.errors import PartCoError
+from partco_lightning.metrics import gcd_accuracy
+from partco_lightning.runtime import full_precision, progress
+
+Estimator = Literal["auto", "gcd", "cipr", "silhouette"]
+
+MAX_POINTS = 20_000
+FEWEST_KNOWN = {"gcd": 2, "cipr": 10, "silhouette": 0}
+_SILHOUETTE_POINTS = 2048
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The count, the estimator that gave it, and its score for each count that it tried."""
+
+    num_classes: int
+    estimator: str
+    scores: dict[int, float]
+
+
+@torch.no_grad()
+def estimate_count(points: Tensor, labels: Tensor, estimator: Estimator = "auto") -> Estimate:
+    """`labels` are 0..M-1, or -1 where hidden. Of more than `MAX_POINTS`, a sample is used."""
+    known = int(labels.max()) + 1
+    if estimator == "auto":
+        estimator = "silhouette"
+    if known < FEWEST_KNOWN[estimator]:
+        raise PartCoError(
+            f"The {estimator} estimator needs {FEWEST_KNOWN[estimator]} known classes, and there "
+            f"are {known}. Use silhouette, which needs none."
+        )
+    chosen = _sample(len(points), MAX_POINTS).to(points.device)
+    points, labels = F.normalize(points[chosen].float(), dim=1), labels[chosen]
+    present = labels[labels >= 0].unique()
+    labels = torch.searchsorted(present, labels).where(labels >= 0, -1)
+    search = {"gcd": _gcd, "cipr": _cipr, "silhouette": _label_free}[estimator]
+    with full_precision(points):
+        scores = dict(sorted(search(points, labels, len(present)).items()))
+    return Estimate(max(known, max(scores, key=scores.__getitem__)), estimator, scores)
+
+
+def _gcd(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
+    """Brent's search for the plain k-means that best recovers the labels (Vaze et al., 2022)."""
+    scores: dict[int, float] = {}
+    with progress(None, "Estimating K") as bar:
+
+        def loss(count: float) -> float:
+            if (k := int(count)) not in scores:
+                clusters = kmeans(points, k, restarts=3).clusters
+                scores[k] = _accuracy(clusters[labels >= 0], labels[labels >= 0])
+                bar.update()
+            return -scores[k]
+
+        minimize_scalar(loss, bounds=(known, _most(points, known)), method="bounded")
+    return scores
+
+
+def _cipr(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
+    """Hide the last known classes; multiply the accuracy on them by the silhouette."""
+    held_out = labels >= int(0.8 * known)
+    visible = labels.masked_fill(held_out, -1)
+    silhouette = Silhouette(points, visible < 0)
+
+    def score(partitions: list[Tensor]) -> Tensor:
+        accuracy = [_accuracy(clusters[held_out], labels[held_out]) for clusters in partitions]
+        widths = [silhouette(clusters) for clusters in progress(partitions, "Estimating K")]
+        return _scaled(accuracy) * _scaled(widths)
+
+    levels = snc.hierarchy(points, visible)
+    best = int(score(levels).argmax())
+    finer, coarser = levels[max(best - 1, 0)], levels[min(best + 1, len(levels) - 1)]
+    most, fewest = int(finer.max()) + 1, int(coarser.max()) + 1 if best + 1 < len(levels) else 2
+    wanted = set(_ladder(min(fewest, most), most, 1.01))
+    counts = range(most, min(wanted) - 1, -1)
+    merged = zip(counts, snc.merges(points, visible, finer), strict=False)
+    tried = {count: clusters for count, clusters in merged if count in wanted}
+    return dict(zip(tried, score(list(tried.values())).tolist(), strict=True))
+
+
+def _label_free(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
+    """The silhouette of semi-supervised k-means: a coarse ladder of counts, then a fine one."""
+    silhouette = Silhouette(points, torch.ones_like(labels, dtype=torch.bool))
+    most = min(_most(points, known), known + int((labels < 0).sum()))
+    fewest = min(max(known, 2), most)
+    scores: dict[int, float] = {}
+
+    def attempt(k: int) -> None:
+        if k not in scores:
+            scores[k] = silhouette(kmeans(points, k, labels, restarts=5, iterations=30).clusters)
+
+    for k in progress(_ladder(fewest, most, 1.25), "Estimating K"):
+        attempt(k)
+        if k > 8 + 3 * max(scores, key=scores.__getitem__):  # well past the peak
+            break
+    peak = max(scores, key=scores.__getitem__)
+    for k in _ladder(max(fewest, int(peak / 1.25)), min(most, math.ceil(peak * 1.25)), 1.04):
+        attempt(k)
+    return scores
+
+
+class Silhouette:
+    """The mean cosine silhouette of a fixed sample of the `scored` points, for any partition."""
+
+    def __init__(self, points: Tensor, scored: Tensor) -> None:
+        rows = scored.nonzero()[:, 0]
+        self.rows = rows[_sample(len(rows), _SILHOUETTE_POINTS).to(rows.device)]
+        self.points = points[self.rows]
+
+    def __call__(self, clusters: Tensor) -> float:
+        _, own, sizes = clusters[self.rows].unique(return_inverse=True, return_counts=True)
+        if len(sizes) < 2:
+            return -1.0
+        sums = self.points.new_zeros(len(sizes), self.points.shape[1]).index_add_(
+            0, own, self.points
+        )
+        totals = sizes - self.points @ sums.T  # summed distances to each cluster's members
+        inside = totals.gather(1, own[:, None])[:, 0] / (sizes[own] - 1).clamp_min(1)
+        outside = (totals / sizes).scatter(1, own[:, None], math.inf).amin(dim=1)
+        widths = (outside - inside) / torch.maximum(inside, outside).clamp_min(1e-6)
+        return float((widths * (sizes[own] > 1)).mean())
+
+
+def _sample(count: int, most: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:most].sort().values
+
+
+def _most(points: Tensor, known: int) -> int:
+    return max(known, 1, min(max(1000, 3 * known), len(points) // 2))
+
+
+def _ladder(fewest: int, most: int, ratio: float) -> list[int]:
+    steps = math.ceil(math.log(most / fewest, ratio)) + 1
+    return sorted(set(np.geomspace(fewest, most, steps).round().astype(int).tolist()))
+
+
+def _accuracy(clusters: Tensor, classes: Tensor) -> float:
+    clusters, classes = (ids.unique(return_inverse=True)[1] for ids in (clusters, classes))
+    return float(gcd_accuracy(clusters, classes, 0)["all"]) / 100
+
+
+def _scaled(scores: list[float]) -> Tensor:
+    values = torch.tensor(scores)
+    span = values.max() - values.min()
+    return (values - values.min()) / span if span > 0 else values

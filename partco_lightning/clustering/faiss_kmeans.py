@@ -1,0 +1,39 @@
+"""Plain k-means by faiss, which is imported only here and only when called.
+
+On macOS faiss can crash beside torch, and `kmeans` stands in for it.
+"""
+
+import torch
+from torch import Tensor
+
+from partco_lightning.clustering.kmeans import Clustering, check_enough_points
+from partco_lightning.clustering.nearest import nearest
+
+
+def faiss_kmeans(
+    points: Tensor, k: int, *, restarts: int = 10, iterations: int = 50, seed: int = 0
+) -> Clustering:
+    """Cluster all of `points`, (N, dim), on their own GPU if they are on one."""
+    import faiss
+
+    check_enough_points(len(points), k)
+    dim = points.shape[1]
+    clustering = faiss.Clustering(dim, k)
+    clustering.niter, clustering.nredo, clustering.seed = iterations, restarts, seed
+    # Left alone, faiss subsamples silently and prints a warning for small clusters.
+    clustering.min_points_per_centroid, clustering.max_points_per_centroid = 1, len(points)
+    index = faiss.IndexFlatL2(dim)
+    gpu = gpu_of(points)
+    if gpu is not None and faiss.get_num_gpus() > 0:
+        # faiss.Kmeans(gpu=True) would take every GPU, the other ranks' too.
+        resources = faiss.StandardGpuResources()
+        index = faiss.index_cpu_to_gpu(resources, gpu, index)
+    clustering.train(points.detach().float().cpu().contiguous().numpy(), index)
+    centres = torch.from_numpy(faiss.vector_to_array(clustering.centroids)).view(k, dim)
+    centres = centres.to(points.device)
+    distances, clusters = nearest(points.float(), centres)
+    return Clustering(centres, clusters, float(distances.sum()))
+
+
+def gpu_of(points: Tensor) -> int | None:
+    return points.device.index if points.is_cuda else None

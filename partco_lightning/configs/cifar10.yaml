@@ -1,0 +1,16 @@
+# PartCo-SimGCD on CIFAR-10, with the published settings (arXiv 2509.22769).
+format: 1
+seed_everything: 0
+data:
+  dataset: cifar10
+  batch_size: 128
+model:
+  class_path: partco_lightning.methods.SimGCD
+  init_args:
+    backbone: facebook/dinov2-base
+    lr: 0.1
+    entropy_weight: 1
+partco:
+  order: second
+trainer:
+  max_epochs: 200

@@ -1,0 +1,216 @@
+"""One DataModule for every dataset."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import torch
+from lightning import LightningDataModule
+from torch.utils.data import DataLoader
+
+from partco_lightning.backbones import Backbone
+from partco_lightning.backbones.seam import PatchFunction
+from partco_lightning.data.batches import Draws, FirstView
+from partco_lightning.data.feed import Feed, training_views
+from partco_lightning.data.images import CENTRE, Renderer
+from partco_lightning.data.inputs import Machine, Pixels
+from partco_lightning.data.part_maps import DenseFeatures, PartMaps, PartRequest, build_part_maps
+from partco_lightning.data.png_maps import png_names, read_png_maps
+from partco_lightning.data.sources.load import DATASETS, Split, load_table
+from partco_lightning.data.table import Table
+from partco_lightning.distributed import world_size
+from partco_lightning.errors import PartCoError, require_choice, require_range
+from partco_lightning.runtime import run_seed
+
+
+class GCDDataModule(LightningDataModule):
+    """A benchmark in its community split, or a folder of photographs.
+
+    Training batches unpack as `([view1, view2], labels, ids, is_labelled)`, with hidden labels
+    as -1. The other loaders yield `(images, classes, ids)` for centre crops: validation and
+    prediction of the unlabelled training images, and testing of the held-out split.
+
+    Args:
+        dataset: cub, cars, aircraft, cifar10, cifar100, imagenet100, imagenet1k, pets,
+            herbarium19, demo, or folder for your own photographs.
+        root: The dataset's folder, or the one above it. By default the user's data folder.
+        batch_size: Images in a step, over all devices.
+        num_workers: Processes that decode images. By default up to 8 with a GPU, otherwise none.
+        cache_dir: Where tokens and part maps go. By default the user's cache folder.
+        cached_views: Random crops cached per image. 0 streams fresh crops.
+        cache_budget_gb: Stream if the tokens would take more, or over half the free disk.
+        first_view: `whole` is PartCo's whole image, `crop` is SimGCD's random crop.
+        image_size: Side of a view in pixels.
+        download: Allow a download into `root`. The default root needs no permission.
+        labels: For `folder`, a CSV with the columns path and label, which overrides the folders.
+        part_maps: A folder of PNG part maps in the PartCo authors' layout, to use instead of ours.
+        part_backbone: Find the parts with this backbone instead of the model's.
+        part_features: Or with this function, from pixels, (images, 3, size, size), to features,
+            (images, rows, columns, dim).
+        seed: Seeds the draws. By default the seed given to `seed_everything`, or 0.
+    """
+
+    def __init__(
+        self,
+        dataset: str = "folder",
+        root: str | Path | None = None,
+        *,
+        batch_size: int = 128,
+        num_workers: int | None = None,
+        cache_dir: str | Path | None = None,
+        cached_views: int = 2,
+        cache_budget_gb: float = 32.0,
+        first_view: FirstView = "whole",
+        image_size: int = 224,
+        download: bool = False,
+        labels: str | Path | None = None,
+        part_maps: str | Path | None = None,
+        part_backbone: str | None = None,
+        part_features: PatchFunction | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        require_choice("dataset", dataset, DATASETS)
+        require_choice("first_view", first_view, ("whole", "crop"))
+        require_range("batch_size", batch_size, 2)
+        require_range("num_workers", num_workers or 0, 0)
+        require_range("cached_views", cached_views, 0, 1000)
+        require_range("image_size", image_size, 16, 4096)
+        other_parts = [given for given in (part_maps, part_backbone, part_features) if given]
+        if len(other_parts) > 1 or (other_parts and first_view == "crop"):
+            raise PartCoError(
+                "Give only one of part_maps, part_backbone and part_features, and keep first_view "
+                "'whole': their maps are of whole images."
+            )
+        self.dataset, self.root, self.download = dataset, _path(root), download
+        self.cache_dir = _path(cache_dir) or platformdirs.user_cache_path("partco")
+        self.batch_size, self.num_workers, self.seed = batch_size, num_workers, seed
+        self.cached_views, self.cache_budget_gb = cached_views, cache_budget_gb
+        self.first_view, self.image_size = first_view, image_size
+        self.parts: PartMaps | None = None
+        self._labels_file, self._png_folder = _path(labels), _path(part_maps)
+        self._part_backbone, self._part_features = part_backbone, part_features
+        self._tables: dict[Split, Table] = {}
+        self._feeds: dict[Split, Feed] = {}
+        self._fitting = False
+
+    def setup(self, stage: str) -> None:
+        """Read the dataset and, for training with a PartCo plug-in, build the part maps."""
+        self._fitting, self._feeds = stage == "fit", {}
+        table = self.table(
+            "test" if stage == "test" else "predict" if stage == "predict" else "train"
+        )
+        if not self._fitting:
+            return
+        if self._trains:
+            self._check_batch_size(len(table))
+        self.parts = None
+        if self.trainer is not None and self._trains:
+            self.find_parts()
+        self._feeds = {}  # a checkpoint may yet change the weights that their tokens come from
+
+    def find_parts(self) -> None:
+        """Set `parts`, if a plug-in of the trainer asks for maps."""
+        if self.trainer is not None:
+            module = self.trainer.lightning_module
+            for plugin in (module, *self.trainer.callbacks):  # type: ignore[attr-defined]
+                request = plugin.part_request(module) if hasattr(plugin, "part_request") else None
+                if request is not None:
+                    self.parts = self.build_parts(request)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        feed = self.feed()
+        seed = run_seed() if self.seed is None else self.seed
+        crops = self.cached_views if feed.cache else 0
+        draws = Draws(feed.table, self.batch_size, self.first_view, crops, seed)
+        if self.trainer is not None:
+            loop = self.trainer.fit_loop
+            epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress.current
+            draws.resume(epochs.processed, batches.ready if epochs.ready > epochs.processed else 0)
+        views = training_views(self.first_view, crops) if self._trains else []
+        maps = self.parts.maps if self.parts and self.first_view == "whole" else None
+        return feed.loader(draws, views, feed.table.labels, maps)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self.feed().unlabelled(self.table().truth)
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self.feed("test").unlabelled(self.table("test").truth)
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self.feed("predict").unlabelled(self.table("predict").labels)
+
+    def table(self, split: Split = "train") -> Table:
+        """The images of a split, read and checked once."""
+        if split not in self._tables:
+            self._tables[split] = load_table(
+                self.dataset, split, self.root, self._labels_file, self.download, self.cache_dir
+            )
+        return self._tables[split]
+
+    def feed(self, split: Split = "train") -> Feed:
+        """What serves a split to the trainer's model: pixels or, to our hosts, cached tokens."""
+        if split not in self._feeds:
+            module = self.trainer.lightning_module if self.trainer else None
+            backbone = getattr(module, "backbone", None)
+            ours = backbone if isinstance(backbone, Backbone) else None
+            machine = Machine.of(self.trainer)
+            workers = self.num_workers
+            if workers is None:
+                workers = 0 if machine.device.type == "cpu" else min(8, (os.cpu_count() or 1) - 1)
+            feed = Feed(self._pixels(split, ours), machine, self.batch_size, workers)
+            if ours is not None:
+                ours.grid(self.image_size, self.image_size)
+                if self.cached_views and getattr(module, "accepts_tokens", False):
+                    views = (
+                        training_views(self.first_view, self.cached_views) if self._trains else []
+                    )
+                    budget = self.cache_budget_gb if self._fitting else None
+                    feed.try_cache(self.cache_dir / "tokens", ours, [*views, CENTRE], budget)
+            self._feeds[split] = feed
+        return self._feeds[split]
+
+    def build_parts(self, request: PartRequest) -> PartMaps:
+        """Maps of the whole training images: imported, found in the cache, or built now."""
+        feed = self.feed()
+        request.backbone.to(feed.machine.device)
+        features = DenseFeatures.of_request(request, feed)
+        grid = features.grid()
+        if self._png_folder is not None:
+            names = png_names(self.dataset, feed.table, request.order)
+            return read_png_maps(self._png_folder, names, grid)
+        if self._part_backbone is not None:
+            other = Backbone(self._part_backbone, 0).to(feed.machine.device)
+            pixels = self._pixels("train", other, grid[0] * other.patch_size)
+            features = DenseFeatures(other, other.dense, pixels, feed.machine)
+        if self._part_features is not None:
+            pixels = self._pixels("train", None)
+            features = DenseFeatures.of_function(self._part_features, pixels, feed.machine)
+        return build_part_maps(feed.table, features, grid, request.settings, self.cache_dir)
+
+    @property
+    def _trains(self) -> bool:
+        return self._fitting and (self.trainer is None or self.trainer.max_epochs != 0)
+
+    def _pixels(self, split: Split, backbone: Backbone | None, size: int | None = None) -> Pixels:
+        statistics = () if backbone is None else (backbone.mean, backbone.std)
+        return Pixels(self.table(split), Renderer(size or self.image_size, *statistics))
+
+    def _check_batch_size(self, images: int) -> None:
+        size, ranks = self.batch_size, world_size()
+        if size > images:
+            raise PartCoError(
+                f"The batch size {size} is larger than the dataset, which has {images} images. "
+                f"Use --data.batch_size {images // ranks * ranks} or less."
+            )
+        if size % ranks:
+            nearest = [n for n in (size - size % ranks, size + ranks - size % ranks) if n]
+            raise PartCoError(
+                f"{ranks} devices cannot share a batch of {size}, which is the global size. "
+                f"Use --data.batch_size {' or '.join(map(str, nearest))}."
+            )
+
+
+def _path(given: str | Path | None) -> Path | None:
+    return None if given is None else Path(given).expanduser()

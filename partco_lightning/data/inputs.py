@@ -1,0 +1,134 @@
+"""A backbone's input for given views: pixels, or the cached tokens of its frozen blocks."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from lightning import Trainer
+from torch import Tensor
+
+from partco_lightning.backbones import Backbone
+from partco_lightning.data.images import Renderer, View
+from partco_lightning.data.store import Store
+from partco_lightning.data.table import Table
+from partco_lightning.errors import PartCoError
+from partco_lightning.files import fingerprint
+from partco_lightning.runtime import evaluating
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where and how the run computes."""
+
+    device: torch.device
+    precision: str
+    autocast: Callable[[], AbstractContextManager[object]]
+
+    @classmethod
+    def of(cls, trainer: Trainer | None) -> "Machine":
+        if trainer is None:
+            return cls(torch.device("cpu"), "32-true", nullcontext)
+        plugin = trainer.precision_plugin
+        return cls(trainer.strategy.root_device, trainer.precision, plugin.forward_context)
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Decodes images as they are asked for."""
+
+    table: Table
+    renderer: Renderer
+
+    def read(self, rows: Sequence[int], *views: Sequence[View]) -> Tensor:
+        """(len(views), len(rows), 3, size, size): each of `views` holds one view for each row."""
+        size = self.renderer.size
+        pixels = torch.empty(len(views), len(rows), 3, size, size)
+
+        def render(at: int) -> list[Tensor]:
+            image, key = self.renderer.open(self.table.images[rows[at]]), self.table.keys[rows[at]]
+            return [self.renderer.pixels(image, chosen[at], key) for chosen in views]
+
+        in_worker = torch.utils.data.get_worker_info() is not None
+        with ThreadPoolExecutor(1 if in_worker else None) as pool:
+            for at, rendered in enumerate(pool.map(render, range(len(rows)))):
+                torch.stack(rendered, out=pixels[:, at])
+        return pixels
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Reads built views from the cache."""
+
+    keys: Sequence[str]
+    stores: dict[View, Store]
+    shape: tuple[int, int]
+
+    def read(self, rows: Sequence[int], *views: Sequence[View]) -> Tensor:
+        """(len(views), len(rows), tokens, dim) in float16."""
+        tokens = torch.empty(len(views), len(rows), *self.shape, dtype=torch.float16)
+        for which, chosen in enumerate(views):
+            for at, (row, view) in enumerate(zip(rows, chosen, strict=True)):
+                tokens[which, at] = self.stores[view][self.keys[row]]
+        return tokens
+
+
+class TokenCache:
+    """The tokens that enter a backbone's first trainable block, for some views of each image."""
+
+    def __init__(self, folder: Path, backbone: Backbone, pixels: Pixels, machine: Machine) -> None:
+        self.folder, self.backbone, self.pixels, self.machine = folder, backbone, pixels, machine
+        size = pixels.renderer.size
+        rows, columns = backbone.grid(size, size)
+        self.shape = (backbone.num_prefix_tokens + rows * columns, backbone.dim)
+        self.row_bytes = 2 * self.shape[0] * self.shape[1]
+        self.name = fingerprint(backbone.prefix_fingerprint(), size, machine.precision)
+        self._stores: dict[View, Store] = {}
+
+    def store(self, view: View) -> Store:
+        if view not in self._stores:
+            self._stores[view] = Store(self.folder / f"{self.name}-{view}")
+        return self._stores[view]
+
+    def missing(self, views: Sequence[View]) -> int:
+        """How many of those views of the images are not yet stored."""
+        return sum(len(self.store(view).missing(self.pixels.table.keys)) for view in views)
+
+    def obstacle(self, views: Sequence[View], budget_gb: float) -> str | None:
+        """Why those views cannot be cached, if they cannot."""
+        total = len(views) * len(self.pixels.table) * self.row_bytes / 1e9
+        if total > budget_gb:
+            return f"{total:.1f} GB of tokens exceed --data.cache_budget_gb {budget_gb:g}"
+        needed = self.missing(views) * self.row_bytes / 1e9
+        free = shutil.disk_usage(self.folder.parent).free / 1e9
+        if needed > free / 2:
+            return (
+                f"{needed:.1f} GB of tokens exceed half of the {free:.1f} GB free in {self.folder}"
+            )
+        return None
+
+    def build(self, views: Sequence[View]) -> Tokens:
+        """Build what is missing of those views."""
+        keys = self.pixels.table.keys
+        row_of = {key: row for row, key in enumerate(keys)}
+        for view in views:
+
+            def compute(some: list[str], view: View = view) -> Tensor:
+                return self.compute([row_of[key] for key in some], view)
+
+            self.store(view).fill(keys, compute, f"Caching tokens ({view})")
+        return Tokens(keys, {view: self.store(view) for view in views}, self.shape)
+
+    def compute(self, rows: Sequence[int], view: View) -> Tensor:
+        pixels = self.pixels.read(rows, [view] * len(rows))[0].to(self.machine.device)
+        with evaluating(self.backbone), self.machine.autocast():
+            tokens = self.backbone.prefix(pixels).half()
+        if not tokens.isfinite().all():
+            raise PartCoError(
+                "This backbone's tokens do not fit 16-bit floats, so they cannot be cached. "
+                "Stream them with --data.cached_views 0."
+            )
+        return tokens

@@ -1,0 +1,76 @@
+"""Part maps as the PartCo authors store them: a grey PNG per image, one pixel per patch."""
+
+import io
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import torch
+from PIL import Image
+
+from partco_lightning.data.images import UNREADABLE
+from partco_lightning.data.part_maps import PartMaps
+from partco_lightning.data.sources.benchmarks import BENCHMARKS
+from partco_lightning.data.table import Table
+from partco_lightning.errors import PartCoError
+from partco_lightning.files import write_whole
+from partco_lightning.parts.labeller import Order
+from partco_lightning.runtime import progress
+
+
+def png_names(dataset: str, table: Table, order: Order) -> list[str]:
+    """Each image's file, relative to the authors' `partco_labels` folder."""
+    if order == "both":
+        raise PartCoError("PNG part maps hold one order. Choose --partco.order first or second.")
+    benchmark = BENCHMARKS.get(dataset)
+    if benchmark is None or benchmark.map_file is None:
+        return [f"{path}_label.png" for path in table.paths]
+    # CIFAR's and ImageNet's names hold the official class id. It only finds the file.
+    return [
+        benchmark.map_file.format(
+            order=order,
+            digit=1 if order == "first" else 2,
+            index=index,
+            stem=PurePosixPath(path).stem,
+            folder=PurePosixPath(path).parent.name,
+            original=original,
+        )
+        for index, (path, original) in enumerate(zip(table.paths, table.original, strict=True))
+    ]
+
+
+def write_png_maps(folder: Path, names: list[str], maps: torch.Tensor) -> None:
+    """Write maps of one order, (images, rows, columns)."""
+    for name, grid in zip(progress(names, "Writing part maps"), maps, strict=True):
+        content = io.BytesIO()
+        Image.fromarray(grid.numpy()).save(content, "PNG")
+        write_whole(folder / name, content.getbuffer())
+
+
+def read_png_maps(folder: Path, names: list[str], grid: tuple[int, int]) -> PartMaps:
+    """Read one map per name. They serve as either order; ids are renumbered without gaps."""
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise PartCoError(
+            f"{len(missing)} of {len(names)} part maps are missing from {folder}, such as "
+            f"{missing[0]}. --data.part_maps must name the folder that holds that path."
+        )
+    maps = np.stack([_read(folder / name, grid) for name in progress(names, "Reading part maps")])
+    ids = np.union1d([0], np.unique(maps))
+    if len(ids) == 1:
+        raise PartCoError(f"Every part map in {folder} is all background. Use other maps.")
+    numbered = torch.from_numpy(np.searchsorted(ids, np.arange(256)).astype(np.uint8)[maps])
+    return PartMaps(numbered[:, None].expand(-1, 2, -1, -1), (len(ids) - 1, len(ids) - 1))
+
+
+def _read(path: Path, grid: tuple[int, int]) -> np.ndarray:
+    try:
+        with Image.open(path) as image:
+            found = (image.height, image.width)
+            if found == grid:
+                # A palette's indices and 16-bit values are ids as they stand.
+                return np.asarray(image if image.mode == "P" else image.convert("L"))
+    except UNREADABLE as error:
+        raise PartCoError(f"The part map {path} cannot be read: {error}. Replace it.") from error
+    raise PartCoError(
+        f"The part map {path} has a {found[0]}x{found[1]} grid, but the backbone's is "
+        f"{grid[0]}x{grid[1]}. Use maps made for this patch size, or leave out --data.part_maps."
+    )

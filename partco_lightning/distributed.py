@@ -1,0 +1,78 @@
+"""The few collective calls that make several ranks act as one process."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from partco_lightning.errors import PartCoError
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def gather(rows: Tensor) -> Tensor:
+    """Join the rows of all ranks, in rank order. Ranks may hold different numbers.
+
+    Every rank must go on to compute the same loss from the result. The gradient of that loss to
+    a rank's own rows is then known locally, so the backward pass needs no communication. It is
+    scaled by the number of ranks, which DDP's averaging undoes.
+    """
+    ranks = world_size()
+    if ranks == 1:
+        return rows
+    counts = torch.zeros(ranks, dtype=torch.long, device=rows.device)
+    counts[rank()] = len(rows)
+    dist.all_reduce(counts)
+    sizes = counts.tolist()
+    padded = rows.new_zeros(max(sizes), *rows.shape[1:])
+    padded[: len(rows)] = rows.detach()
+    pieces = [torch.empty_like(padded) for _ in sizes]
+    dist.all_gather(pieces, padded)
+    pieces = [piece[:size] for piece, size in zip(pieces, sizes, strict=True)]
+    if rows.requires_grad:
+        pieces[rank()] = rows.detach() + (rows - rows.detach()) * ranks
+    return torch.cat(pieces)
+
+
+def gather_views(rows: Tensor) -> Tensor:
+    """`gather` for two views in a row: all ranks' first views, then all their second views."""
+    if world_size() == 1:
+        return rows
+    return gather(rows.unflatten(0, (2, -1)).transpose(0, 1)).transpose(0, 1).flatten(0, 1)
+
+
+def from_rank_zero(compute: Callable[[], T]) -> T:
+    """Run `compute` on rank 0 and give every rank its result, or its complaint."""
+    if world_size() == 1:
+        return compute()
+    box: list[Any] = [None]
+    if rank() == 0:
+        try:
+            box[0] = compute()
+        except PartCoError as error:
+            box[0] = error
+    dist.broadcast_object_list(box)
+    if isinstance(box[0], PartCoError):
+        raise box[0]
+    return box[0]
+
+
+def average_gradients(parameters: Iterable[nn.Parameter]) -> None:
+    """What DDP does, for parameters outside it. Safe to repeat while gradients accumulate."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if world_size() == 1 or not gradients:
+        return
+    flat = torch.cat([gradient.flatten() for gradient in gradients]) / world_size()
+    dist.all_reduce(flat)
+    for gradient, mean in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+        gradient.copy_(mean.view_as(gradient))

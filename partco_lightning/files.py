@@ -1,0 +1,48 @@
+"""Files that appear whole or not at all, and fingerprints to name them by."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from partco_lightning.errors import PartCoError
+
+
+def write_whole(path: Path, content: bytes | memoryview | str) -> None:
+    """Write beside `path` and rename, so that a kill or a full disk leaves the old file."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise PartCoError(
+            f"Cannot write {path}: {error.strerror}. Free some space there, or choose another "
+            "folder with --data.cache_dir (caches) or --out (results). Earlier files are intact."
+        ) from error
+
+
+def remove_partial(path: Path) -> None:
+    """Delete what a killed writer of `path` left. The caller must be its only writer."""
+    for leftover in path.parent.glob(f".{path.name}.*.partial"):
+        leftover.unlink(missing_ok=True)
+
+
+def fingerprint(*settings: object, tensors: Mapping[str, Tensor] | None = None) -> str:
+    """A short hash of JSON-like settings and of named tensors."""
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    for name, tensor in sorted((tensors or {}).items()):
+        digest.update(f"{name}{tuple(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:20]

@@ -1,0 +1,9 @@
+"""Hosts: GCD methods as LightningModules. They know nothing about parts."""
+
+from partco_lightning.methods.frozen import Frozen
+from partco_lightning.methods.gcd import GCD
+from partco_lightning.methods.selex import SelEx
+from partco_lightning.methods.simgcd import SimGCD
+from partco_lightning.methods.sptnet import SPTNet
+
+__all__ = ["GCD", "Frozen", "SPTNet", "SelEx", "SimGCD"]

@@ -1,0 +1,57 @@
+"""The losses that the hosts share. Rows are 2B views: the first of each image, then the second."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+STUDENT_TEMPERATURE = 0.1
+SUPERVISED_TEMPERATURE = 0.07
+_EXCLUDED = -1e4  # far below any logit, and finite, so that an empty row gives no NaN
+
+
+def log_softmax_of_others(logits: Tensor, among: Tensor | None = None) -> Tensor:
+    """Each row's log-probabilities over the other views, or over those of them in `among`."""
+    left_out = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
+    if among is not None:
+        left_out = left_out | ~among
+    return logits.masked_fill(left_out, _EXCLUDED).log_softmax(dim=1)
+
+
+def info_nce(similarity: Tensor, temperature: float = 1.0) -> Tensor:
+    """`similarity` is (2B, 2B). The positive is the image's other view."""
+    log_p = log_softmax_of_others(similarity / temperature)
+    return -log_p.roll(len(log_p) // 2, dims=1).diagonal().mean()
+
+
+def supervised_contrastive(similarity: Tensor, labels: Tensor) -> Tensor:
+    """SupCon (Khosla et al., 2020) among the views whose label, (2B,), is not -1."""
+    labelled = labels >= 0
+    log_p = log_softmax_of_others(similarity / SUPERVISED_TEMPERATURE, labelled)
+    positive = ((labels[:, None] == labels) & labelled).fill_diagonal_(False)
+    per_anchor = (log_p * positive).sum(dim=1) / positive.sum(dim=1).clamp_min(1)
+    return -per_anchor.sum() / labelled.sum().clamp_min(1)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Over the labelled views; 0 if there are none."""
+    total = F.cross_entropy(logits / STUDENT_TEMPERATURE, labels, ignore_index=-1, reduction="sum")
+    return total / (labels >= 0).sum().clamp_min(1)
+
+
+def teacher_temperature(epoch: int, warmup_epochs: float) -> float:
+    """From 0.07 in the first epoch to 0.04 in the last one of the warm-up."""
+    return 0.07 - 0.03 * min(1.0, epoch / max(warmup_epochs - 1, 1))
+
+
+def distillation(logits: Tensor, temperature: float) -> Tensor:
+    """Each view learns the other view's sharpened prediction."""
+    targets = (logits.detach() / temperature).softmax(dim=1).roll(len(logits) // 2, dims=0)
+    return F.cross_entropy(logits / STUDENT_TEMPERATURE, targets)
+
+
+def entropy_gap(logits: Tensor) -> Tensor:
+    """log K less the entropy of the batch's mean prediction."""
+    mean = (logits / STUDENT_TEMPERATURE).softmax(dim=1).mean(dim=0)
+    return math.log(len(mean)) + (mean * mean.log()).sum()

@@ -1,0 +1,54 @@
+"""SimGCD (Wen et al., 2023): a classifier of K prototypes, taught by labels and by itself."""
+
+from typing import Any
+
+from torch import Tensor
+
+from partco_lightning.data.batches import Batch
+from partco_lightning.distributed import gather_views
+from partco_lightning.errors import require_range
+from partco_lightning.methods import losses
+from partco_lightning.methods.heads import Projector, Prototypes
+from partco_lightning.methods.host import Host
+from partco_lightning.methods.record import Record
+from partco_lightning.runtime import full_precision
+
+
+class SimGCD(Host):
+    """SimGCD.
+
+    Args:
+        entropy_weight: Weight of the term that spreads predictions over all classes.
+        teacher_warmup: The share of the run in which the teacher cools from 0.07 to 0.04.
+    """
+
+    def __init__(self, entropy_weight: float = 1.0, teacher_warmup: float = 0.15, **kwargs: Any):
+        super().__init__(**kwargs)
+        require_range("entropy_weight", entropy_weight, 0)
+        require_range("teacher_warmup", teacher_warmup, 0, 1)
+
+    def build_heads(self, dim: int, record: Record) -> None:
+        self.projector, self.prototypes = Projector(dim), Prototypes(dim, record.num_classes)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self.prototypes(features) / losses.STUDENT_TEMPERATURE
+
+    def training_step(self, batch: Batch, _: int) -> Tensor:
+        return self.objective(self.backbone(batch.images.flatten(0, 1)), batch.labels)
+
+    def objective(self, features: Tensor, labels: Tensor) -> Tensor:
+        """The loss of the global batch, from this rank's features of both views."""
+        z, logits = gather_views(self.projector(features)), gather_views(self.prototypes(features))
+        labels = gather_views(labels.repeat(2))
+        warmup_epochs = self.settings.teacher_warmup * self.epochs
+        with full_precision(z):
+            similarity = z @ z.T
+            return self.mix(
+                losses.info_nce(similarity)
+                + losses.distillation(
+                    logits, losses.teacher_temperature(self.current_epoch, warmup_epochs)
+                )
+                + self.settings.entropy_weight * losses.entropy_gap(logits),
+                losses.supervised_contrastive(similarity, labels)
+                + losses.cross_entropy(logits, labels),
+            )

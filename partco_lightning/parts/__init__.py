@@ -1,0 +1,1 @@
+"""Part maps and the part loss. Plain PyTorch."""

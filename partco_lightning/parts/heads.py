@@ -1,0 +1,68 @@
+"""From patch tokens to one unit vector per image and part."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_HIDDEN = 512
+_DROPOUT = 0.1
+_MASKS = 1024
+
+
+def pool_parts(tokens: Tensor, slots: Tensor, count: int) -> Tensor:
+    """Average `tokens`, (chosen, dim), by `slots`, (chosen,), into (count, dim); 0 if empty."""
+    tokens = tokens.to(torch.promote_types(tokens.dtype, torch.float32))
+    sums = tokens.new_zeros(count, tokens.shape[1]).index_add(0, slots, tokens)
+    sizes = tokens.new_zeros(count).index_add_(0, slots, tokens.new_ones(len(slots)))
+    return sums / sizes.clamp_min(1)[:, None]
+
+
+def _mlp(dim: int, out_dim: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(dim, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, out_dim))
+
+
+class PaperHead(nn.Module):
+    """Average the tokens of a part, then project."""
+
+    def __init__(self, dim: int, out_dim: int) -> None:
+        super().__init__()
+        self.mlp = _mlp(dim, out_dim)
+
+    def per_patch(self, tokens: Tensor, places: Tensor, seed: int) -> Tensor:
+        return tokens
+
+    def per_part(self, means: Tensor) -> Tensor:
+        return F.normalize(self.mlp(means).to(means.dtype), dim=-1)
+
+
+class ReleaseHead(nn.Module):
+    """Project and normalise every patch, then average, as the authors' code does."""
+
+    def __init__(self, dim: int, out_dim: int) -> None:
+        super().__init__()
+        self.dropout = _DROPOUT
+        self.norm = nn.LayerNorm(dim)
+        self.linear = nn.Linear(dim, out_dim)
+        self.mlp = _mlp(dim, out_dim)
+
+    def per_patch(self, tokens: Tensor, places: Tensor, seed: int) -> Tensor:
+        """`places`, (chosen,), numbers the patches across the global batch."""
+        x = self.norm(tokens)
+        if self.training and self.dropout:
+            x = x * self._masks(x, places, seed)
+        return F.normalize((self.linear(x) + self.mlp(x)).to(x.dtype), dim=-1)
+
+    def per_part(self, means: Tensor) -> Tensor:
+        return F.normalize(means, dim=-1)
+
+    def _masks(self, x: Tensor, places: Tensor, seed: int) -> Tensor:
+        """Dropout that depends on the seed and a patch's place alone, not on ranks or resumes.
+
+        Each step draws a table of masks and each patch takes one by a hash of its place, which
+        costs far less than a fresh mask for every patch of the global batch.
+        """
+        generator = torch.Generator(x.device).manual_seed(seed)
+        kept = torch.rand(_MASKS, x.shape[1], generator=generator, device=x.device) >= self.dropout
+        hashed = (places + seed % 2**20) * 0x45D9F3B % 2**32
+        hashed = (hashed ^ hashed >> 16) * 0x45D9F3B % 2**32
+        return (kept.to(x.dtype) / (1 - self.dropout))[(hashed ^ hashed >> 16) % _MASKS]

@@ -1,0 +1,156 @@
+"""Finds object parts in frozen patch tokens, by PCA and k-means (PartCo, section 3.1)."""
+
+from dataclasses import dataclass, fields
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from partco_lightning.clustering.faiss_kmeans import faiss_kmeans
+from partco_lightning.clustering.kmeans import kmeans
+from partco_lightning.errors import PartCoError, warn
+from partco_lightning.runtime import full_precision
+
+Order = Literal["first", "second", "both"]
+KMeansLibrary = Literal["faiss", "torch"]
+
+_MOST_PARTS = 10
+_MOST_POINTS = 20_000
+_SAMPLE_SIZES = (24, 256)
+
+
+@dataclass(frozen=True)
+class LabellerSettings:
+    foreground_threshold: float = 0.6
+    kmeans: KMeansLibrary = "faiss"
+
+
+@dataclass
+class Labeller:
+    """A fitted transform from patch tokens to part ids. A map depends on its own image alone.
+
+    Attributes:
+        direction: (dim,). With `cutoff`, the half-space of the foreground.
+        mean, axes, centres: The first-order split: (dim,), (dim, 3) and (parts, 3).
+        sub_means, sub_axes: The same inside each part: (parts, dim) and (parts, dim, 3).
+        sub_centres, parents: Every sub-part's centre, (sub-parts, 3), and part, counted from 0.
+    """
+
+    direction: Tensor
+    cutoff: Tensor
+    mean: Tensor
+    axes: Tensor
+    centres: Tensor
+    sub_means: Tensor
+    sub_axes: Tensor
+    sub_centres: Tensor
+    parents: Tensor
+
+    @classmethod
+    def fit(cls, tokens: Tensor, settings: LabellerSettings) -> "Labeller":
+        """Fit on the final patch tokens of a sample, (images, rows, columns, dim)."""
+        with full_precision(tokens):
+            tokens = tokens.float()
+            direction, cutoff = _foreground(tokens, settings.foreground_threshold)
+            foreground = tokens[tokens @ direction > cutoff]
+            _check_share(len(foreground), tokens[..., 0].numel())
+            generator = torch.Generator().manual_seed(0)
+            sample = torch.randperm(len(foreground), generator=generator)[:_MOST_POINTS]
+            foreground = foreground[sample.to(tokens.device)]
+            mean, axes, centres, parts = _split(foreground, settings.kmeans)
+            inner = [_split(foreground[parts == p], settings.kmeans) for p in range(len(centres))]
+        sub_means, sub_axes, sub_centres, _ = zip(*inner, strict=True)
+        parents = [part for part, found in enumerate(sub_centres) for _ in found]
+        return cls(
+            *(direction, cutoff, mean, axes, centres),
+            *(torch.stack(sub_means), torch.stack(sub_axes), torch.cat(sub_centres)),
+            torch.tensor(parents, device=tokens.device),
+        )
+
+    @property
+    def num_parts(self) -> tuple[int, int]:
+        """Parts of the first and of the second order."""
+        return len(self.centres), len(self.sub_centres)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """Maps of both orders, (images, 2, rows, columns). 0 is background."""
+        with full_precision(tokens):
+            foreground = tokens.float() @ self.direction > self.cutoff
+            chosen = tokens[foreground].float()
+            parts = torch.cdist(_project(chosen, self.mean, self.axes), self.centres).argmin(dim=1)
+            inner = torch.einsum("nd,pde->npe", chosen, self.sub_axes)
+            inner = inner - torch.einsum("pd,pde->pe", self.sub_means, self.sub_axes)
+            own = F.normalize(inner[torch.arange(len(parts)), parts], dim=1)
+            distances = torch.cdist(own, self.sub_centres)
+            sub_parts = distances.masked_fill(self.parents != parts[:, None], torch.inf).argmin(1)
+        maps = torch.zeros(*foreground.shape, 2, dtype=torch.uint8, device=tokens.device)
+        maps[foreground] = (torch.stack([parts, sub_parts], dim=1) + 1).to(torch.uint8)
+        return maps.movedim(-1, 1)
+
+    def state(self) -> dict[str, Tensor]:
+        """Tensors on the CPU, from which `Labeller(**state)` rebuilds it."""
+        return {field.name: getattr(self, field.name).cpu().contiguous() for field in fields(self)}
+
+    def to(self, device: torch.device) -> "Labeller":
+        return Labeller(*(getattr(self, field.name).to(device) for field in fields(self)))
+
+
+def choose_sample(labels: Tensor) -> Tensor:
+    """Rows to fit on: one per known class, topped up from the others. `labels` is -1 if hidden."""
+    fewest, most = _SAMPLE_SIZES
+    shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)).tolist()
+    classes = labels.tolist()
+    one_each = list({classes[row]: row for row in shuffled if classes[row] >= 0}.values())[:most]
+    others = [row for row in shuffled[: 2 * fewest] if row not in one_each]
+    return torch.tensor(one_each + others[: max(0, fewest - len(one_each))])
+
+
+def principal_axes(points: Tensor, count: int) -> Tensor:
+    """The leading principal components of `points`, (dim, count). Their signs are arbitrary."""
+    centred = points - points.mean(dim=0)
+    _, vectors = torch.linalg.eigh((centred.T @ centred).cpu().double())
+    return vectors[:, -count:].flip(1).to(points)
+
+
+def _foreground(tokens: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
+    """Threshold the centred first component, scaled to [0, 1] over the sample.
+
+    Read literally (uncentred, unscaled) the paper's threshold leaves no foreground.
+    """
+    direction = principal_axes(tokens.flatten(0, 2), 1)[:, 0]
+    scores = tokens @ direction
+    margin = min(2, (min(scores.shape[1:]) - 1) // 2)
+    middle = scores[:, margin : scores.shape[1] - margin, margin : scores.shape[2] - margin]
+    if middle.mean() < scores.mean():  # objects lie away from the border
+        direction, scores = -direction, -scores
+    return direction, scores.min() + threshold * (scores.max() - scores.min())
+
+
+def _check_share(foreground: int, patches: int) -> None:
+    advice = "Look at the preview that `partco parts` draws, and set --partco.foreground_threshold."
+    if foreground < 2:
+        raise PartCoError(f"The sample images have {foreground} foreground patches. {advice}")
+    if not 0.05 <= foreground / patches <= 0.95:
+        warn(
+            f"{foreground / patches:.0%} of the patches count as foreground, so the parts may "
+            f"mean little. {advice}"
+        )
+
+
+def _project(tokens: Tensor, mean: Tensor, axes: Tensor) -> Tensor:
+    return F.normalize((tokens - mean) @ axes, dim=1)
+
+
+def _split(tokens: Tensor, library: KMeansLibrary) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Mean, axes, centres and each token's part, at the k with far-apart, even clusters."""
+    mean, axes = tokens.mean(dim=0), principal_axes(tokens, 3)
+    points = _project(tokens, mean, axes)
+    best, centres = 0.0, points[:1]
+    for k in range(2, min(_MOST_PARTS, len(points)) + 1):
+        found = faiss_kmeans(points, k) if library == "faiss" else kmeans(points, k)
+        sizes = torch.bincount(found.clusters, minlength=k)
+        score = float(torch.pdist(found.centres.cpu()).min() * (sizes.min() / sizes.max()).cpu())
+        if score > best:
+            best, centres = score, found.centres[sizes.argsort(descending=True, stable=True)]
+    return mean, axes, centres, torch.cdist(points, centres).argmin(dim=1)

@@ -1,0 +1,55 @@
+"""The two recipes: which images take part at a point of the run, and how the terms add up."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from partco_lightning.parts import losses
+
+Recipe = Literal["release", "paper"]
+
+SUPERVISED_SHARE = 0.35
+_UNSUPERVISED_FROM = 30 / 200
+_STUDENT_TEMPERATURE = 0.1
+
+
+class Targets(NamedTuple):
+    """Per image: its label or pseudo-label, -1 if it sits out; and the pseudo-label's confidence."""
+
+    classes: Tensor
+    labelled: Tensor
+    confidence: Tensor
+
+
+def uses_pseudo_labels(recipe: Recipe, progress: float) -> bool:
+    return recipe == "paper" or progress >= _UNSUPERVISED_FROM - 1e-9
+
+
+def choose_targets(
+    recipe: Recipe, labels: Tensor, logits: Tensor | None, progress: float
+) -> Targets:
+    labelled = labels >= 0
+    if logits is None:
+        return Targets(labels, labelled, torch.ones_like(labels, dtype=torch.float))
+    confidence, pseudo = (logits / _STUDENT_TEMPERATURE).softmax(dim=1).max(dim=1)
+    if recipe == "release":
+        pseudo = pseudo.where(confidence > 0.8 - 0.5 * min(1, 2 * progress), -1)
+    return Targets(labels.where(labelled, pseudo), labelled, confidence)
+
+
+def part_loss(
+    recipe: Recipe, features: Tensor, visible: Tensor, targets: Targets, pseudo_labels: bool
+) -> tuple[Tensor, Tensor]:
+    """The recipe's total for one order of parts, and its number of positive pairs."""
+    classes = targets.classes
+    known, guessed = visible & targets.labelled[:, None], visible & ~targets.labelled[:, None]
+    pairs = sum(losses.positive_pairs(group, classes).sum() for group in (known, guessed))
+    supervised = losses.paper_loss if recipe == "paper" else losses.release_supervised
+    total = SUPERVISED_SHARE * supervised(features, known, classes)
+    if pseudo_labels and recipe == "paper":
+        total = total + (1 - SUPERVISED_SHARE) * losses.paper_loss(features, guessed, classes)
+    elif pseudo_labels:
+        unsupervised = losses.release_unsupervised(features, guessed, classes, targets.confidence)
+        total = (total + (1 - SUPERVISED_SHARE) * unsupervised) / 2
+    return total, torch.as_tensor(pairs) // 2

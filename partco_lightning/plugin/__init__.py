@@ -1,0 +1,1 @@
+"""Thin shells that connect the PartCo module to a Lightning Trainer."""

@@ -1,0 +1,157 @@
+"""PartCo for an unedited LightningModule."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import nn
+
+from partco_lightning.backbones.foreign import unwrapped
+from partco_lightning.data.part_maps import PartRequest
+from partco_lightning.errors import PartCoError
+from partco_lightning.parts.module import PartCo
+from partco_lightning.parts.options import Options
+from partco_lightning.plugin.step import logged_part_loss, request_maps
+
+
+class PartCoCallback(Callback):
+    """Adds the part loss to what `training_step` returns, and logs it as `part_loss`.
+
+    The part head lives in the callback, so the host's `state_dict` stays its own.
+
+    Args:
+        backbone: Name of the submodule that is the ViT. It may be dotted, like `net.0`.
+        logits: Name of the submodule whose output is the class logits, or a tuple that ends with
+            them. Without it only the supervised term applies.
+        **options: `weight`, `recipe`, `order`, `dim`, `unsupervised`, `foreground_threshold`,
+            `kmeans`, `read_batch`, `patch_tokens` and `token_dim`, described in docs/plugin.md.
+    """
+
+    def __init__(self, backbone: str = "backbone", logits: str | None = None, **options: Any):
+        self.backbone, self.logits, self.options = backbone, logits, Options(**options)
+        self.partco: PartCo | None = None
+        self._host: int | None = None
+        self._loaded: dict[str, Any] = {}
+        self._undo = ExitStack()
+
+    def part_request(self, module: LightningModule) -> PartRequest | None:
+        """Asked by `GCDDataModule.setup`. A ViT that is built later gets its maps on the fly."""
+        if not self.options.weight:
+            return None
+        try:
+            vit = _submodule(module, self.backbone, "backbone")
+        except _NoSubmodule:
+            return None
+        return request_maps(vit, self.options)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """By now the optimisers exist, and their saved state is still to be loaded."""
+        if not self.options.weight:
+            return
+        if not pl_module.automatic_optimization:
+            raise PartCoError(
+                "PartCoCallback cannot add to a loss under manual optimisation. Use the PartCoLoss "
+                "mixin, and add self.partco_loss(batch, logits) before manual_backward."
+            )
+        vit = _submodule(pl_module, self.backbone, "backbone")
+        classifier = None if self.logits is None else _submodule(pl_module, self.logits, "logits")
+        state = self._loaded or (self.state_dict() if self._host == id(pl_module) else {})
+        self.partco = partco = PartCo(vit, **vars(self.options))
+        self._host, self._loaded = id(pl_module), {}
+        self._undo.callback(partco.close)
+        if state:
+            try:
+                partco.load_state_dict(state)
+            except RuntimeError as error:
+                raise PartCoError(
+                    "The checkpoint's part head is of another recipe or size. Resume with the "
+                    "PartCo settings that the run began with."
+                ) from error
+        _join_optimiser(trainer, partco, classifier)
+        self._wrap_step(pl_module, partco, classifier)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.partco is not None:
+            self.partco.average_gradients()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.partco is not None:
+            self.partco.end_epoch()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._undo.close()
+        self._loaded = {}
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._undo.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._loaded if self.partco is None else self.partco.state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
+    def _wrap_step(self, module: LightningModule, partco: PartCo, classifier: Any) -> None:
+        """`on_before_backward` would be too late: it comes after float16's loss scaling."""
+        step, outputs = module.training_step, []
+
+        @wraps(step)
+        def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            outputs.clear()
+            result = step(batch, *args, **kwargs)
+            if result is None:  # the host skips this batch
+                partco._mapper.source.release()
+                return None
+            if classifier is not None and not outputs:
+                raise PartCoError(
+                    f"The submodule {self.logits!r} did not run in training_step. Give logits the "
+                    "name of the one that yields the class logits, or leave logits out."
+                )
+            loss = logged_part_loss(partco, module, batch, outputs[0] if outputs else None)
+            outputs.clear()
+            if isinstance(result, Mapping):
+                return {**result, "loss": result["loss"] + loss}
+            return result + loss
+
+        def saw_logits(_: nn.Module, args: Any, output: Any) -> None:
+            if torch.is_grad_enabled():
+                outputs.append(output)
+
+        if classifier is not None:
+            self._undo.enter_context(classifier.register_forward_hook(saw_logits))
+        if "training_step" in vars(module):  # as after torch.compile of the whole module
+            self._undo.callback(setattr, module, "training_step", step)
+        else:
+            self._undo.callback(delattr, module, "training_step")
+        module.training_step = training_step  # type: ignore[method-assign]
+
+
+class _NoSubmodule(PartCoError):
+    pass
+
+
+def _submodule(module: nn.Module, name: str, role: str) -> nn.Module:
+    try:
+        return unwrapped(module.get_submodule(name))
+    except AttributeError:
+        names = [found for found, _ in module.named_modules() if found and found.count(".") < 2]
+        listed = ", ".join(sorted(names, key=lambda found: found.count("."))[:30])
+        raise _NoSubmodule(
+            f"{type(module).__name__} has no submodule {name!r}. Give {role} one of: {listed}."
+        ) from None
+
+
+def _join_optimiser(trainer: Trainer, partco: PartCo, classifier: nn.Module | None) -> None:
+    """Join the classifier's group, or else the fastest. A new group would break schedulers."""
+    groups = [group for optimiser in trainer.optimizers for group in optimiser.param_groups]
+    weights = set() if classifier is None else set(classifier.parameters())
+    own = [group for group in groups if weights.intersection(group["params"])]
+    group = max(own or groups, key=lambda group: float(group.get("initial_lr", group["lr"])))
+    group["params"].extend(partco.parameters())
+    if "param_names" in group:
+        group["param_names"].extend(f"partco.{name}" for name, _ in partco.named_parameters())

@@ -1,0 +1,70 @@
+"""Seeds, progress bars and number formats, shared by every layer."""
+
+import hashlib
+import os
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from partco_lightning.distributed import rank
+
+
+def derive_seed(*source: object) -> int:
+    """A seed that depends on `source` alone, the same in every process."""
+    return int.from_bytes(hashlib.sha256(repr(source).encode()).digest()[:7], "little")
+
+
+def run_seed() -> int:
+    """The seed given to Lightning's `seed_everything`, or 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+@contextmanager
+def own_random_stream(seed: int) -> Iterator[None]:
+    """Seed the CPU generators of Python, NumPy and torch, and put them back afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Each submodule gets its own mode back."""
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part, mode in modes:
+            part.training = mode
+
+
+def progress(steps: Iterable[Any] | None, what: str, total: int | None = None) -> "tqdm[Any]":
+    """A progress bar on rank 0, shown once the work has taken a second."""
+    return tqdm(steps, desc=what, total=total, delay=1, mininterval=1, disable=rank() != 0)
+
+
+def full_precision(like: torch.Tensor) -> torch.autocast:
+    """Switch autocast off: similarities divided by 0.07 need more than 8 bits."""
+    return torch.autocast(like.device.type, enabled=False)
+
+
+def has_bfloat16(device_type: str) -> bool:
+    """Whether the hardware multiplies bfloat16 itself. Emulation is slower than float32."""
+    if device_type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device_type == "cpu" and torch.cpu._is_avx512_bf16_supported()
