@@ -63,6 +63,13 @@ def full_precision(like: torch.Tensor) -> torch.autocast:
     return torch.autocast(like.device.type, enabled=False)
 
 
+def product_dtype(like: torch.Tensor) -> torch.dtype:
+    """The number format in which a matrix product of `like` is computed now."""
+    kind = like.device.type
+    casts = torch.is_autocast_enabled(kind) and like.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if casts else like.dtype
+
+
 def has_bfloat16(device_type: str) -> bool:
     """Whether the hardware multiplies bfloat16 itself. Emulation is slower than float32."""
     if device_type == "cuda":

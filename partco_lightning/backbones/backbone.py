@@ -9,7 +9,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.layers import to_2tuple
 from torch import Tensor, nn
 
-from partco_lightning.backbones.last_block import Folded, has_shortcuts
+from partco_lightning.backbones.last_block import LastBlock, chunk_size, fuses_attention, has_shortcuts
 from partco_lightning.backbones.loading import Architecture, build_vit, load_vit
 from partco_lightning.errors import PartCoError
 from partco_lightning.files import fingerprint
@@ -51,28 +51,29 @@ class Backbone(nn.Module):
         self.std = tuple(statistics.get("std", IMAGENET_DEFAULT_STD))
         self._shortcuts = has_shortcuts(self.vit.blocks[-1]) and self.vit.cls_token is not None
         self.saw_batch = True
-        self._kept: tuple[Tensor, Tensor, Grid] | None = None
+        self._kept: tuple[Tensor, LastBlock | Tensor, Grid] | None = None
 
     def forward(self, images: Tensor) -> Tensor:
         """Pixels, (images, 3, height, width), or cached tokens, (images, tokens, dim)."""
         entering, grid = self._entering(images)
-        blocks = self.vit.blocks[self.cut :]
+        blocks, last = self.vit.blocks[self.cut :], None
         tokens = self._run(blocks[:-1] if self._shortcuts else blocks, entering, grid, self.cut)
-        if torch.is_grad_enabled():
-            self._kept = (entering, tokens, grid)
         if self._shortcuts:
-            pooled = self.vit.norm(Folded.of(blocks[-1]).class_token(tokens, _chunk(tokens)))
+            last = LastBlock(blocks[-1], tokens)
+            pooled = self.vit.norm(last.class_token())
         elif self.vit.cls_token is not None:
             pooled = self.vit.norm(tokens[:, 0])
         else:
             pooled = self.vit.norm(tokens[:, self.num_prefix_tokens :]).mean(dim=1)
+        if torch.is_grad_enabled():
+            self._kept = (entering, last or tokens, grid)
         return self.vit.fc_norm(pooled)
 
     def prefix(self, pixels: Tensor) -> Tensor:
         """The tokens that enter the first trainable block, (images, tokens, dim)."""
         grid = self.grid(*pixels.shape[2:])
         pieces = []
-        for some in pixels.split(_chunk(pixels)):
+        for some in pixels.split(chunk_size(pixels)):
             embedded = self.vit._pos_embed(self.vit.patch_embed(some))
             tokens = self.vit.norm_pre(embedded[0] if isinstance(embedded, tuple) else embedded)
             pieces.append(self._run(self.vit.blocks[: self.cut], tokens, grid, 0))
@@ -101,11 +102,10 @@ class Backbone(nn.Module):
         tokens = self._run(self.vit.blocks[self.cut : -1], entering, grid, self.cut).float()
         # The weights of a fused attention are not exposed, so watch the unfused one's dropout.
         seen: list[Tensor] = []
-        fused, last.attn.fused_attn = last.attn.fused_attn, False
         with last.attn.attn_drop.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
-            self._run([last], tokens, grid, len(self.vit.blocks) - 1)
-        last.attn.fused_attn = fused
-        asking = seen[0][:, :, 0] if self.vit.cls_token is not None else seen[0].mean(dim=2)
+            self._run([last], tokens, grid, len(self.vit.blocks) - 1, fused=False)
+        weights = torch.cat(seen)
+        asking = weights[:, :, 0] if self.vit.cls_token is not None else weights.mean(dim=2)
         return asking[..., self.num_prefix_tokens :].unflatten(2, grid)
 
     def select(self, first_view: Tensor) -> slice:
@@ -118,14 +118,12 @@ class Backbone(nn.Module):
 
     def patch_tokens(self, rows: Tensor, mask: Tensor) -> Tensor:
         assert self._kept is not None
-        _, tokens, _ = self._kept
+        _, last, _ = self._kept
         if not mask.any():
-            return self.vit.norm(tokens[:0, 0].to(self.vit.patch_embed.proj.weight.dtype))
+            return self.vit.patch_embed.proj.weight.new_zeros(0, self.dim)
         mask = torch.cat([mask.new_zeros(len(mask), self.num_prefix_tokens), mask], dim=1)
-        if not self._shortcuts:
-            return self.vit.norm(tokens[rows][mask])
-        last = Folded.of(self.vit.blocks[-1])
-        return self.vit.norm(last.chosen_tokens(tokens, rows, mask, _chunk(tokens)))
+        tokens = last.chosen_tokens(rows, mask) if isinstance(last, LastBlock) else last[rows][mask]
+        return self.vit.norm(tokens)
 
     def release(self) -> None:
         self._kept = None
@@ -145,10 +143,8 @@ class Backbone(nn.Module):
         return self._patches(self.vit.blocks[self.cut :], *self._entering(pixels))
 
     def _patches(self, tail: Any, entering: Tensor, grid: Grid) -> Tensor:
-        tokens = [
-            self._run(tail, some, grid, self.cut) for some in entering.split(_chunk(entering))
-        ]
-        return self.vit.norm(torch.cat(tokens)[:, self.num_prefix_tokens :]).unflatten(1, grid)
+        tokens = self._run(tail, entering, grid, self.cut)
+        return self.vit.norm(tokens[:, self.num_prefix_tokens :]).unflatten(1, grid)
 
     def _entering(self, images: Tensor) -> tuple[Tensor, Grid]:
         if images.ndim == 4:
@@ -156,20 +152,21 @@ class Backbone(nn.Module):
         side = math.isqrt(images.shape[1] - self.num_prefix_tokens)  # cached views are square
         return images, (side, side)
 
-    def _run(self, blocks: Any, tokens: Tensor, grid: Grid, first: int) -> Tensor:
+    def _run(self, blocks: Any, tokens: Tensor, grid: Grid, first: int, fused: bool = True) -> Tensor:
         """Apply consecutive blocks, of which the first has the index `first`."""
+        if not len(blocks):
+            return tokens
         rope = getattr(self.vit, "rope", None)
         angles = None if rope is None else rope.get_embed(shape=grid)
         per_block = getattr(self.vit, "rope_mixed", False)
-        for index, block in enumerate(blocks, first):
-            tokens = tokens.to(self.vit.patch_embed.proj.weight.dtype)
-            if angles is None:
-                tokens = block(tokens)
-            else:
-                tokens = block(tokens, rope=angles[index] if per_block else angles)
-        return tokens
-
-
-def _chunk(images: Tensor) -> int:
-    """Images to take at once. A CPU is fastest when a layer's activations fit its cache."""
-    return 8 if images.device.type == "cpu" else 256
+        pieces = []
+        for some in tokens.split(chunk_size(tokens)):
+            some = some.to(self.vit.patch_embed.proj.weight.dtype)
+            for index, block in enumerate(blocks, first):
+                block.attn.fused_attn = fused and fuses_attention(some)
+                if angles is None:
+                    some = block(some)
+                else:
+                    some = block(some, rope=angles[index] if per_block else angles)
+            pieces.append(some)
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

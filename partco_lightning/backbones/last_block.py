@@ -5,7 +5,6 @@ standardised tokens, which depend on no parameter, so cached tokens need no grad
 bias moves all scores of a query alike, so the softmax drops it.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ import torch.nn.functional as F
 from timm.layers import Attention
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
+
+from partco_lightning.runtime import product_dtype
 
 
 def has_shortcuts(block: Any) -> bool:
@@ -26,77 +27,107 @@ def has_shortcuts(block: Any) -> bool:
         and block.norm1.bias is not None
         and all(isinstance(extra, nn.Identity) for extra in extras)
         and getattr(attention, "gate", None) is None
-        and attention.attn_drop.p == 0
+        and attention.attn_drop.p == attention.proj_drop.p == 0
     )
 
 
-@dataclass
-class Folded:
-    """A block's query, key and value projections for standardised tokens."""
+def chunk_size(images: Tensor) -> int:
+    """Images to take at once. A CPU is fastest when a layer's activations fit its cache."""
+    return 8 if images.device.type == "cpu" else 256
 
-    block: Any
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    query_bias: Tensor
-    value_bias: Tensor
 
-    @classmethod
-    def of(cls, block: Any) -> "Folded":
-        qkv, norm = block.attn.qkv, block.norm1
-        query_bias, _, value_bias = F.linear(norm.bias, qkv.weight, qkv.bias).chunk(3)
+def fuses_attention(tokens: Tensor) -> bool:
+    """In bfloat16 on a CPU, torch's fused attention is several times slower than its parts."""
+    return tokens.device.type != "cpu" or product_dtype(tokens) != torch.bfloat16
+
+
+class LastBlock:
+    """One pass of `tokens`, (images, tokens, dim), through `block`, computed on request."""
+
+    def __init__(self, block: Any, tokens: Tensor) -> None:
+        self.block, self.tokens, self.heads = block, tokens, block.attn.num_heads
+        qkv, norm, self.dtype = block.attn.qkv, block.norm1, product_dtype(block.attn.qkv.weight)
         query, key, value = (qkv.weight * norm.weight).chunk(3)
-        return cls(block, query, key, value, query_bias, value_bias)
-
-    def standardise(self, tokens: Tensor) -> Tensor:
-        return F.layer_norm(tokens, tokens.shape[-1:], eps=self.block.norm1.eps)
-
-    def probes(self, standard_class_token: Tensor) -> Tensor:
-        """W_k^T q for each head, (images, heads, dim): its dot with a token is the score."""
-        heads = self.block.attn.num_heads
-        query = F.linear(standard_class_token, self.query, self.query_bias) * self.block.attn.scale
-        return torch.einsum(
-            "bhe,hed->bhd", query.unflatten(1, (heads, -1)), self.key.unflatten(0, (heads, -1))
+        query_bias, _, self.value_bias = F.linear(norm.bias, qkv.weight, qkv.bias).chunk(3)
+        self.query_bias = query_bias * block.attn.scale
+        self.query, self.key, self.value = (
+            weight.to(self.dtype) for weight in (query * block.attn.scale, key, value)
         )
+        self.chunk = chunk_size(tokens)
+        self.standard = [
+            F.layer_norm(some.to(qkv.weight.dtype), some.shape[-1:], eps=norm.eps).to(self.dtype)
+            for some in tokens.split(self.chunk)
+        ]
 
-    def class_token(self, tokens: Tensor, chunk: int) -> Tensor:
-        """The block's output for token 0 of (images, tokens, dim), with no per-token projection."""
-        first = tokens[:, 0].to(self.query.dtype)
-        probes = self.probes(self.standardise(first))
-        means = []
-        for some, probe in zip(tokens.split(chunk), probes.split(chunk), strict=True):
-            standard = self.standardise(some.to(first.dtype)).to(probe.dtype)
-            means.append((probe @ standard.mT).softmax(dim=-1) @ standard)
-        values = self.value.unflatten(0, (self.block.attn.num_heads, -1))
+    def class_token(self) -> Tensor:
+        """The output for token 0, (images, dim), with no per-token projection.
+
+        With one query q per head, the scores are (W_k' q) . x and the output is W_v sum(a x).
+        """
+        first = torch.cat([some[:, 0] for some in self.standard])
+        query = F.linear(first, self.query, self.query_bias).unflatten(1, (self.heads, -1))
+        probes = torch.einsum("bhe,hed->bhd", query, self.key.unflatten(0, (self.heads, -1)))
+        means = [
+            (probe @ some.mT).softmax(dim=-1) @ some
+            for some, probe in zip(self.standard, probes.split(self.chunk), strict=True)
+        ]
+        values = self.value.unflatten(0, (self.heads, -1))
         attended = torch.einsum("bhd,hed->bhe", torch.cat(means), values).flatten(1)
-        return self._finish(first, attended)
+        return self._finish(self.tokens[:, 0].to(self.block.norm1.weight.dtype), attended)
 
-    def chosen_tokens(self, tokens: Tensor, rows: Tensor, mask: Tensor, chunk: int) -> Tensor:
-        """The block's output at `tokens[rows][mask]`, (chosen, dim).
+    def chosen_tokens(self, rows: Tensor, mask: Tensor) -> Tensor:
+        """The output at `tokens[rows][mask]`, (chosen, dim).
 
         Images go through in groups with like numbers of queries, so little padding is needed.
         """
-        heads, counts = self.block.attn.num_heads, mask.sum(dim=1)
-        place = mask.flatten().cumsum(0).view_as(mask) - 1
-        outputs, places = [], []
-        for group in counts.argsort(stable=True).split(chunk):
-            inputs, chosen = tokens[rows[group]].to(self.query.dtype), mask[group]
-            standard = self.standardise(inputs)
-            slots = torch.arange(int(counts[group[-1]]), device=mask.device) < counts[group, None]
-            queries = F.linear(standard[chosen], self.query, self.query_bias)
-            padded = queries.new_zeros(*slots.shape, queries.shape[1]).index_put((slots,), queries)
-            standard = standard.to(queries.dtype)
-            query, key, value = (
-                part.unflatten(2, (heads, -1)).transpose(1, 2)
-                for part in (padded, F.linear(standard, self.key), F.linear(standard, self.value))
+        length, listed = mask.shape[1], rows.tolist()
+        counts, order = (column.cpu() for column in mask.sum(dim=1).sort(stable=True))
+        chosen_first = (~mask).to(torch.uint8).argsort(dim=1, stable=True)
+        attended, places = [], []
+        for group, some in zip(order.split(self.chunk), counts.split(self.chunk), strict=True):
+            standard = self._standard_of([listed[at] for at in group.tolist()])
+            patches = chosen_first[group, : int(some[-1])]
+            starts = torch.arange(len(group), device=mask.device)[:, None] * length
+            asking = standard.flatten(0, 1).index_select(0, (starts + patches).flatten())
+            answers = self._attend(asking.unflatten(0, patches.shape), standard)
+            attended.append(answers.flatten(0, 1))
+            places.append((group.to(mask.device)[:, None] * length + patches).flatten())
+        image, token = mask.nonzero(as_tuple=True)
+        padded = torch.cat(places)
+        found_at = padded.new_empty(mask.numel())
+        found_at[padded] = torch.arange(len(padded), device=mask.device)
+        wanted = torch.cat(attended).index_select(0, found_at[image * length + token])
+        inputs = self.tokens.flatten(0, 1).index_select(0, rows[image] * length + token)
+        pieces = zip(*(x.split(self.chunk * length) for x in (inputs, wanted)), strict=True)
+        return torch.cat([self._finish(x.float().to(self.dtype) if x.dtype == torch.half else x, y) for x, y in pieces])
+
+    def _standard_of(self, rows: list[int]) -> Tensor:
+        if len(self.standard) == 1:
+            return self.standard[0][rows]
+        return torch.stack([self.standard[row // self.chunk][row % self.chunk] for row in rows])
+
+    def _attend(self, asking: Tensor, standard: Tensor) -> Tensor:
+        query, key, value = (
+            part.unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for part in (
+                F.linear(asking, self.query, self.query_bias),
+                F.linear(standard, self.key),
+                F.linear(standard, self.value),
             )
-            attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
-            outputs.append(self._finish(inputs[chosen], attended[slots].flatten(1)))
-            places.append(place[group][chosen])
-        return torch.cat(outputs).index_select(0, torch.cat(places).argsort())
+        )
+        if fuses_attention(query):
+            attended = F.scaled_dot_product_attention(query, key, value, scale=1.0)
+        else:
+            attended = (query @ key.contiguous().mT).softmax(dim=-1) @ value
+        return attended.transpose(1, 2).flatten(2)
 
     def _finish(self, inputs: Tensor, attended: Tensor) -> Tensor:
         # Attention weights sum to 1, so the value's bias can be added after the averaging.
         block = self.block
-        x = inputs + block.ls1(block.attn.proj_drop(block.attn.proj(attended + self.value_bias)))
-        return x + block.ls2(block.mlp(block.norm2(x)))
+        x = inputs + _scaled(block.attn.proj(attended + self.value_bias), block.ls1)
+        return x + _scaled(block.mlp(block.norm2(x)), block.ls2)
+
+
+def _scaled(branch: Tensor, layer_scale: Any) -> Tensor:
+    """Layer scale in the branch's own number format."""
+    return branch * layer_scale.gamma.to(branch.dtype) if hasattr(layer_scale, "gamma") else branch

@@ -161,7 +161,12 @@ class Host(LightningModule):
         load_strictly(self, checkpoint["state_dict"], "the checkpoint")
 
     def configure_optimizers(self) -> Any:
-        return torch.optim.SGD(self.parameter_groups(), momentum=0.9)
+        # Lightning refuses to clip the gradients of a fused optimiser.
+        fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
+        return torch.optim.SGD(self.parameter_groups(), momentum=0.9, fused=fused)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.backbone.release()
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         settings = self.settings

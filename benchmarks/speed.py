@@ -1,0 +1,203 @@
+"""Times one PartCo-SimGCD step of 128 images: the published way, our two paths, and the floor.
+
+    python benchmarks/speed.py --json speed.json
+
+Our paths run inside a Trainer, so a step includes reading its batch and Lightning's own work.
+"""
+
+import argparse
+import json
+import logging
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from common import machine_name, write_photos
+from lightning import Callback, Trainer
+
+from partco_lightning import GCDDataModule, PartCoCallback
+from partco_lightning.backbones import Backbone
+from partco_lightning.data.part_maps import PartMaps
+from partco_lightning.methods import SimGCD, losses
+from partco_lightning.methods.heads import Projector, Prototypes
+from partco_lightning.parts import recipes
+from partco_lightning.parts.heads import ReleaseHead
+from partco_lightning.runtime import has_bfloat16
+
+IMAGES, CLASSES, PARTS, SIZE = 128, 200, 4, 224
+
+
+def quarter_maps(images: int, side: int) -> torch.Tensor:
+    """Maps, (images, side, side), with a quarter of the patches in the foreground on average.
+
+    As in photographs, the share differs between images: here from 1/8 to 3/8.
+    """
+    generator, patches = torch.Generator().manual_seed(0), side * side
+    counts = torch.linspace(patches / 8, 3 * patches / 8, images).round()
+    ranks = torch.rand(images, patches, generator=generator).argsort(dim=1)
+    counts = counts[torch.randperm(images, generator=generator)]
+    return ((ranks % PARTS + 1) * (ranks < counts[:, None])).to(torch.uint8).view(-1, side, side)
+
+
+def now(device: str) -> float:
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def median_seconds(work, repeats: int, device: str) -> float:
+    seconds = []
+    for _ in range(1 + repeats):
+        start = now(device)
+        work()
+        seconds.append(now(device) - start)
+    return statistics.median(seconds[1:])
+
+
+def baseline(backbone: str, device: str, repeats: int) -> float:
+    """Float32, whole forward passes, the first view twice, and the part head on every patch.
+
+    Its batch is ready in memory, and its losses are our vectorised ones, which flatters it.
+    """
+    ours = Backbone(backbone)
+    vit, side = ours.vit, SIZE // ours.patch_size
+    projector, prototypes = Projector(ours.dim), Prototypes(ours.dim, CLASSES)
+    head = ReleaseHead(ours.dim, 128)
+    model = torch.nn.ModuleList([vit, projector, prototypes, head]).to(device)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimiser = torch.optim.SGD(trained, lr=0.01, momentum=0.9, weight_decay=5e-5)
+    pixels = torch.randn(2 * IMAGES, 3, SIZE, SIZE, device=device)
+    labels = torch.arange(IMAGES, device=device) % 32
+    members = F.one_hot(quarter_maps(IMAGES, side).flatten(1).long())[..., 1:].float().to(device)
+
+    def step() -> None:
+        features = vit.forward_features(pixels)[:, 0]
+        z, logits, both = projector(features), prototypes(features), labels.repeat(2)
+        loss = 0.65 * (
+            losses.info_nce(z @ z.T) + losses.distillation(logits, 0.04) + losses.entropy_gap(logits)
+        ) + 0.35 * (losses.supervised_contrastive(z @ z.T, both) + losses.cross_entropy(logits, both))
+        patches = vit.forward_features(pixels[:IMAGES])[:, ours.num_prefix_tokens :]
+        x = F.dropout(head.norm(patches), 0.1)
+        parts = F.normalize(members.mT @ F.normalize(head.linear(x) + head.mlp(x), dim=-1), dim=-1)
+        targets = recipes.choose_targets("release", labels, logits[:IMAGES].detach(), 1.0)
+        loss = loss + recipes.part_loss("release", parts, members.sum(dim=1) > 0, targets, True)[0]
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+
+    return median_seconds(step, repeats, device)
+
+
+class HardestBatches(GCDDataModule):
+    """Every batch holds 128 distinct labelled images, so each enters the part loss."""
+
+    def build_parts(self, request):
+        maps = quarter_maps(IMAGES, SIZE // request.backbone.patch_size)
+        by_row = maps.new_zeros(len(self.table()), *maps.shape[1:])
+        by_row[self.table().labels >= 0] = maps
+        return PartMaps(by_row[:, None].expand(-1, 2, -1, -1), (PARTS, PARTS))
+
+    def train_dataloader(self):
+        loader = super().train_dataloader()
+        rows = (self.table().labels >= 0).nonzero()[0].tolist()
+        requests = [loader.sampler.draw(0, step)._replace(rows=rows) for step in range(1000)]
+        views = sorted({view for request in requests[:1] for some in request.views for view in some})
+        return self.feed().loader(requests, views, self.table().labels, self.parts.maps)
+
+
+class Clock(Callback):
+    def __init__(self, device: str) -> None:
+        self.device, self.ends = device, []
+
+    def on_train_batch_end(self, *_) -> None:
+        self.ends.append(now(self.device))
+
+
+def our_step(backbone, work: Path, device, precision, crops, steps, callbacks=()) -> float:
+    """The median step after the first quarter of a run, in which the unsupervised term is off."""
+    data = HardestBatches("folder", work / "photos", cache_dir=work / "cache", cached_views=crops)
+    clock = Clock(device)
+    Trainer(
+        accelerator=device,
+        devices=1,
+        precision=precision,
+        max_steps=steps,
+        limit_val_batches=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        callbacks=[PartCoCallback("backbone", "prototypes"), clock, *callbacks],
+    ).fit(SimGCD(backbone=backbone, num_classes=CLASSES, lr=0.01), datamodule=data)
+    return float(torch.tensor(clock.ends, dtype=torch.float64)[steps // 4 :].diff().quantile(0.5))
+
+
+def necessary_flops(backbone: Backbone) -> float:
+    """Multiplications and additions in the matrix products that a cached step cannot avoid.
+
+    A product costs three times its forward pass, or twice where its input needs no gradient.
+    """
+    block, d = backbone.vit.blocks[-1], backbone.dim
+    patches = (SIZE // backbone.patch_size) ** 2
+    tokens, chosen, views = patches + backbone.num_prefix_tokens, IMAGES * patches / 4, 2 * IMAGES
+    after_attention = 3 * (d * d + block.mlp.fc1.weight.numel() + block.mlp.fc2.weight.numel())
+    class_token = (2 + 3 + 3) * d * d + 2 * 2 * block.attn.num_heads * tokens * d + after_attention
+    host_heads = 3 * (d * 2048 + 2048 * 2048 + 2048 * 256 + d * CLASSES + views * 256)
+    keys_and_values = 2 * 2 * d * d
+    patch = 2 * d * d + 3 * 2 * tokens * d + after_attention
+    part_head = 3 * (d * 128 + d * 512 + 512 * 128)
+    return 2 * (
+        views * (class_token + host_heads)
+        + IMAGES * tokens * keys_and_values
+        + chosen * (patch + part_head)
+    )
+
+
+def multiply_rate(dtype: torch.dtype, device: str) -> float:
+    """The machine's best rate on a large square product, in operations a second."""
+    side = 8192 if device == "cuda" else 2048
+    a, b = torch.randn(2, side, side, device=device).to(dtype)
+    return 2 * side**3 / min(median_seconds(lambda: a @ b, 5, device) for _ in range(3))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--backbone", default="facebook/dinov2-small")
+    parser.add_argument("--json", type=Path, help="write the figures to this file")
+    options = parser.parse_args()
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    best, dtype = ("bf16-mixed", torch.bfloat16) if has_bfloat16(device) else ("32-true", torch.float32)
+    figures = {"machine": machine_name(device), "backbone": options.backbone, "precision": best}
+
+    def note(name: str, value: float) -> None:
+        figures[name] = value
+        print(f"{name:24}{value:10.3f}", flush=True)
+
+    # First, since our paths change how the process allocates memory.
+    note("baseline_s", baseline(options.backbone, device, repeats=3))
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        write_photos(work / "photos", IMAGES, 1, 64)
+        for name, crops, steps in (("streaming", 0, 5), ("cached", 2, 40)):
+            note(f"{name}_s", our_step(options.backbone, work, device, best, crops, steps))
+            same = figures[f"{name}_s"] if best == "32-true" else None
+            note(f"{name}_float32_s", same or our_step(options.backbone, work, device, "32-true", crops, steps))
+    flops, rate = necessary_flops(Backbone(options.backbone)), multiply_rate(dtype, device)
+    note("necessary_gflop", flops / 1e9)
+    note("multiply_gflops", rate / 1e9)
+    note("floor_s", flops / rate)
+    note("cached_speedup", figures["baseline_s"] / figures["cached_s"])
+    note("streaming_speedup", figures["baseline_s"] / figures["streaming_s"])
+    note("cached_over_floor", figures["cached_s"] / figures["floor_s"])
+    if options.json:
+        options.json.write_text(json.dumps(figures, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
