@@ -9,7 +9,8 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.layers import to_2tuple
 from torch import Tensor, nn
 
-from partco_lightning.backbones.last_block import LastBlock, chunk_size, fuses_attention, has_shortcuts
+from partco_lightning.backbones.attention import fusing_is_slow, is_plain, run_plain
+from partco_lightning.backbones.last_block import LastBlock, chunk_size
 from partco_lightning.backbones.loading import Architecture, build_vit, load_vit
 from partco_lightning.errors import PartCoError
 from partco_lightning.files import fingerprint
@@ -49,7 +50,7 @@ class Backbone(nn.Module):
         statistics = getattr(self.vit, "pretrained_cfg", {})
         self.mean = tuple(statistics.get("mean", IMAGENET_DEFAULT_MEAN))
         self.std = tuple(statistics.get("std", IMAGENET_DEFAULT_STD))
-        self._shortcuts = has_shortcuts(self.vit.blocks[-1]) and self.vit.cls_token is not None
+        self._shortcuts = is_plain(self.vit.blocks[-1]) and self.vit.cls_token is not None
         self.saw_batch = True
         self._kept: tuple[Tensor, LastBlock | Tensor, Grid] | None = None
 
@@ -163,8 +164,10 @@ class Backbone(nn.Module):
         for some in tokens.split(chunk_size(tokens)):
             some = some.to(self.vit.patch_embed.proj.weight.dtype)
             for index, block in enumerate(blocks, first):
-                block.attn.fused_attn = fused and fuses_attention(some)
-                if angles is None:
+                block.attn.fused_attn = fused
+                if fused and fusing_is_slow(some) and is_plain(block):
+                    some = run_plain(block, some)
+                elif angles is None:
                     some = block(some)
                 else:
                     some = block(some, rope=angles[index] if per_block else angles)

@@ -9,36 +9,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import Attention
-from timm.models.vision_transformer import Block
-from torch import Tensor, nn
+from torch import Tensor
 
+from partco_lightning.backbones.attention import attend
 from partco_lightning.runtime import product_dtype
-
-
-def has_shortcuts(block: Any) -> bool:
-    """Whether `block` is the plain pre-norm block for which the shortcuts hold."""
-    if type(block) is not Block or type(block.attn) is not Attention:
-        return False
-    attention = block.attn
-    extras = (attention.q_norm, attention.k_norm, attention.norm, block.drop_path1)
-    return (
-        isinstance(block.norm1, nn.LayerNorm)
-        and block.norm1.bias is not None
-        and all(isinstance(extra, nn.Identity) for extra in extras)
-        and getattr(attention, "gate", None) is None
-        and attention.attn_drop.p == attention.proj_drop.p == 0
-    )
 
 
 def chunk_size(images: Tensor) -> int:
     """Images to take at once. A CPU is fastest when a layer's activations fit its cache."""
     return 8 if images.device.type == "cpu" else 256
-
-
-def fuses_attention(tokens: Tensor) -> bool:
-    """In bfloat16 on a CPU, torch's fused attention is several times slower than its parts."""
-    return tokens.device.type != "cpu" or product_dtype(tokens) != torch.bfloat16
 
 
 class LastBlock:
@@ -99,7 +78,8 @@ class LastBlock:
         wanted = torch.cat(attended).index_select(0, found_at[image * length + token])
         inputs = self.tokens.flatten(0, 1).index_select(0, rows[image] * length + token)
         pieces = zip(*(x.split(self.chunk * length) for x in (inputs, wanted)), strict=True)
-        return torch.cat([self._finish(x.float().to(self.dtype) if x.dtype == torch.half else x, y) for x, y in pieces])
+        cached = inputs.dtype == torch.half
+        return torch.cat([self._finish(x.to(self.dtype) if cached else x, y) for x, y in pieces])
 
     def _standard_of(self, rows: list[int]) -> Tensor:
         if len(self.standard) == 1:
@@ -107,19 +87,9 @@ class LastBlock:
         return torch.stack([self.standard[row // self.chunk][row % self.chunk] for row in rows])
 
     def _attend(self, asking: Tensor, standard: Tensor) -> Tensor:
-        query, key, value = (
-            part.unflatten(2, (self.heads, -1)).transpose(1, 2)
-            for part in (
-                F.linear(asking, self.query, self.query_bias),
-                F.linear(standard, self.key),
-                F.linear(standard, self.value),
-            )
-        )
-        if fuses_attention(query):
-            attended = F.scaled_dot_product_attention(query, key, value, scale=1.0)
-        else:
-            attended = (query @ key.contiguous().mT).softmax(dim=-1) @ value
-        return attended.transpose(1, 2).flatten(2)
+        query = F.linear(asking, self.query, self.query_bias)
+        key, value = F.linear(standard, self.key), F.linear(standard, self.value)
+        return attend(query, key, value, self.heads)
 
     def _finish(self, inputs: Tensor, attended: Tensor) -> Tensor:
         # Attention weights sum to 1, so the value's bias can be added after the averaging.

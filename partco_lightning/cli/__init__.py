@@ -1,6 +1,7 @@
 """The `partco` command. This file imports nothing heavy, so that `--help` answers at once."""
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ COMMANDS = {
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command line. Bad input ends it with one short message."""
     args = list(sys.argv[1:] if args is None else args)
+    # Fresh tensors fill sooner in huge pages: a tenth of a CPU step. torch reads this once.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         with warnings.catch_warnings():
             _tidy_warnings()

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import yaml
 from jsonargparse import ArgumentError
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from partco_lightning.cli import CONFIGS
@@ -47,7 +49,7 @@ class Setup(LightningCLI):
             subclass_mode_model=True,
             save_config_callback=None,
             seed_everything_default=0,
-            trainer_defaults=_TRAINER_DEFAULTS,
+            trainer_defaults=dict(_TRAINER_DEFAULTS),
             parser_kwargs={"prog": f"partco {command}", "exit_on_error": False},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -81,7 +83,10 @@ class Setup(LightningCLI):
                 "model": _saved_model(checkpoint, record),
                 "data.image_size": record.image_size,
             }
+            estimator = config.model.init_args.estimator
             config = _parse(parser, [_inline(before), *args, _inline(after)])
+            if self.command == "estimate-k":  # the one model setting that is the user's to choose
+                config.model.init_args.estimator = estimator
             config.ckpt_path, config.out = str(path), out
         elif self.command in ("validate", "test", "predict"):
             raise PartCoError(
@@ -93,6 +98,16 @@ class Setup(LightningCLI):
             config.trainer.devices = 1
             config.trainer.num_nodes, config.trainer.strategy = 1, "auto"
         self.config = config
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        """Without Lightning's default checkpoints, and with a bar that also shows in a log."""
+        given = self.config_init.trainer
+        own = given.callbacks if isinstance(given.callbacks, list) else [given.callbacks]
+        if not any(isinstance(callback, Checkpoint) for callback in own):
+            kwargs["enable_checkpointing"] = False
+        if given.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in own):
+            self.trainer_defaults["callbacks"] = [TQDMProgressBar()]
+        return super().instantiate_trainer(**kwargs)
 
     def resolved(self) -> str:
         """The config as YAML that `--config` reads back to repeat the run, from any folder."""

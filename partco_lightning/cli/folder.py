@@ -1,7 +1,11 @@
 """Chooses the folder that a command writes to, so that no earlier result is overwritten."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from partco_lightning.errors import PartCoError
 
@@ -29,6 +33,27 @@ def choose_folder(command: str, out: str | None, checkpoint: str | None, name: s
         )
     _make(folder, exist_ok=True)
     return folder
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`, and remove it if this one leaves it empty."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise PartCoError(f"Another run is writing to {folder}. Choose another --out.") from None
+    except OSError as error:
+        raise PartCoError(
+            f"Cannot write in {folder}: {error.strerror}. Choose another folder with --out."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):
+            (folder / ".lock").unlink(missing_ok=True)
+            folder.rmdir()
 
 
 def _fresh(wanted: Path) -> Path:

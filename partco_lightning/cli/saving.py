@@ -54,7 +54,7 @@ class LastCheckpoint(Checkpoint):
 
     def save(self, trainer: Trainer) -> None:
         start = time.monotonic()
-        trainer.save_checkpoint(self.path)
+        trainer.save_checkpoint(self.path, weights_only=False)
         if trainer.is_global_zero:
             write_config(self.path.parent, self.config, trainer.lightning_module.record.split)  # type: ignore[union-attr, arg-type]
         self._spent += time.monotonic() - start

@@ -7,9 +7,13 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
+from partco_lightning.cli.saving import write_config
 from partco_lightning.data.sources.load import Split
 from partco_lightning.distributed import gather
+from partco_lightning.files import write_whole
 from partco_lightning.methods.host import Sorted
+from partco_lightning.report.diagnostics import diagnose
+from partco_lightning.report.html import write_report
 from partco_lightning.report.results import History, Results, write_tables
 
 _CURVES = {"loss": "loss", "part_loss": "part_loss_epoch"}
@@ -17,8 +21,8 @@ _SCORES = ("all", "old", "new")
 
 
 class ResultWriter(Callback):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, config: str) -> None:
+        self.folder, self.config = folder, config
         self._history: History = {}
         self._batches: list[dict[str, torch.Tensor]] = []
 
@@ -69,8 +73,14 @@ class ResultWriter(Callback):
         if not trainer.is_global_zero:
             return
         images = Sorted(*(column.cpu() for column in images))
-        results = Results(host.data.table(split), host.record, images, self._history)
+        table = host.data.table(split)
+        results = Results(table, host.record, images, self._history)
+        write_config(self.folder, self.config, table.split_hash())
         write_tables(results, self.folder)
+        pictures = diagnose(results, host, split)
+        for name, content in pictures.items():
+            write_whole(self.folder / "diagnostics" / f"{name}.png", content)
+        write_report(results, pictures, self.folder / "report.html")
         scores = [f"{k.title()} {v:.1f}" for k, v in results.accuracy().items() if v is not None]
         if scores:
             rank_zero_info(f"Accuracy on the unlabelled images: {', '.join(scores)}.")

@@ -6,14 +6,14 @@ from typing import Any
 
 import platformdirs
 import torch
-from lightning import LightningDataModule
+from lightning import LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 from partco_lightning.backbones import Backbone
 from partco_lightning.backbones.seam import PatchFunction
 from partco_lightning.data.batches import Draws, FirstView
 from partco_lightning.data.feed import Feed, training_views
-from partco_lightning.data.images import CENTRE, Renderer
+from partco_lightning.data.images import CENTRE, Renderer, View
 from partco_lightning.data.inputs import Machine, Pixels
 from partco_lightning.data.part_maps import DenseFeatures, PartMaps, PartRequest, build_part_maps
 from partco_lightning.data.png_maps import png_names, read_png_maps
@@ -93,31 +93,33 @@ class GCDDataModule(LightningDataModule):
         self._part_backbone, self._part_features = part_backbone, part_features
         self._tables: dict[Split, Table] = {}
         self._feeds: dict[Split, Feed] = {}
-        self._fitting = False
+        self._may_cache = self._trains = False
 
     def setup(self, stage: str) -> None:
         """Read the dataset and, for training with a PartCo plug-in, build the part maps."""
-        self._fitting, self._feeds = stage == "fit", {}
+        self._may_cache, self._feeds = stage == "fit", {}
+        self._trains = stage == "fit" and (self.trainer is None or self.trainer.max_epochs != 0)
         table = self.table(
             "test" if stage == "test" else "predict" if stage == "predict" else "train"
         )
-        if not self._fitting:
+        if not self._trains:
             return
-        if self._trains:
-            self._check_batch_size(len(table))
+        self._check_batch_size(len(table))
         self.parts = None
-        if self.trainer is not None and self._trains:
-            self.find_parts()
-        self._feeds = {}  # a checkpoint may yet change the weights that their tokens come from
-
-    def find_parts(self) -> None:
-        """Set `parts`, if a plug-in of the trainer asks for maps."""
         if self.trainer is not None:
             module = self.trainer.lightning_module
             for plugin in (module, *self.trainer.callbacks):  # type: ignore[attr-defined]
                 request = plugin.part_request(module) if hasattr(plugin, "part_request") else None
                 if request is not None:
                     self.parts = self.build_parts(request)
+        self._feeds = {}  # a checkpoint may yet change the weights that their tokens come from
+
+    def attach(self, trainer: Trainer, module: LightningModule, trains: bool = False) -> None:
+        """Serve `module` on the trainer's device, outside any of the trainer's loops."""
+        trainer.strategy.connect(module)
+        self.trainer = module.trainer = trainer
+        trainer.datamodule = self  # type: ignore[attr-defined]
+        self._may_cache, self._trains, self._feeds = True, trains, {}
 
     def train_dataloader(self) -> DataLoader[Any]:
         feed = self.feed()
@@ -163,11 +165,8 @@ class GCDDataModule(LightningDataModule):
             if ours is not None:
                 ours.grid(self.image_size, self.image_size)
                 if self.cached_views and getattr(module, "accepts_tokens", False):
-                    views = (
-                        training_views(self.first_view, self.cached_views) if self._trains else []
-                    )
-                    budget = self.cache_budget_gb if self._fitting else None
-                    feed.try_cache(self.cache_dir / "tokens", ours, [*views, CENTRE], budget)
+                    budget = self.cache_budget_gb if self._may_cache else None
+                    feed.try_cache(self.cache_dir / "tokens", ours, self.views, budget)
             self._feeds[split] = feed
         return self._feeds[split]
 
@@ -190,8 +189,9 @@ class GCDDataModule(LightningDataModule):
         return build_part_maps(feed.table, features, grid, request.settings, self.cache_dir)
 
     @property
-    def _trains(self) -> bool:
-        return self._fitting and (self.trainer is None or self.trainer.max_epochs != 0)
+    def views(self) -> list[View]:
+        """The views that the present stage caches."""
+        return [*(training_views(self.first_view, self.cached_views) if self._trains else []), CENTRE]
 
     def _pixels(self, split: Split, backbone: Backbone | None, size: int | None = None) -> Pixels:
         statistics = () if backbone is None else (backbone.mean, backbone.std)

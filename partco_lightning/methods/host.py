@@ -88,6 +88,7 @@ class Host(LightningModule):
         if isinstance(num_classes, int):
             require_range("num_classes", num_classes, 1, _MOST_CLASSES)
         self.clustering = clustering or self.default_clustering
+        self.count_estimate: Estimate | None = None
         self._record: Record | None = None
         self._centres_at = -1
 
@@ -118,7 +119,11 @@ class Host(LightningModule):
 
     def forward(self, images: Tensor) -> Tensor:
         """The features by which images are sorted, (images, dim)."""
-        return self.backbone(images)
+        return self.backbone(self.prompted(images))
+
+    def prompted(self, images: Tensor) -> Tensor:
+        """What the backbone is shown of `images`."""
+        return images
 
     def logits(self, features: Tensor) -> Tensor:
         """Scores whose softmax is the confidence. Here they come from the centres of k-means."""
@@ -282,7 +287,7 @@ class Host(LightningModule):
         count = count or self.data.table().num_classes or "auto"
         if count != "auto":
             return count, None
-        estimate = self.estimate(self.settings.estimator)
+        estimate = self.count_estimate = self.estimate(self.settings.estimator)
         rank_zero_info(f"Estimated {estimate.num_classes} classes ({estimate.estimator}).")
         return estimate.num_classes, estimate.estimator
 

@@ -67,9 +67,9 @@ class SPTNet(SimGCD):
         patch = self.backbone.patch_size
         self.prompts = Prompts(record.image_size, patch, self.settings.global_prompt)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def prompted(self, images: Tensor) -> Tensor:
         # Before the heads exist, K is being estimated from the starting weights.
-        return self.backbone(images + self.prompts() if hasattr(self, "prompts") else images)
+        return images + self.prompts() if hasattr(self, "prompts") else images
 
     @property
     def trains_prompts(self) -> bool:

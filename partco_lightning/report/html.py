@@ -1,0 +1,99 @@
+"""`report.html`: one file, with its pictures, style and script inside."""
+
+import base64
+import io
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jinja2 import Environment, PackageLoader
+from PIL import ImageOps
+
+from partco_lightning.clustering.nearest import cluster_means
+from partco_lightning.data.images import open_image
+from partco_lightning.data.table import ImageSource
+from partco_lightning.files import fingerprint, write_whole
+from partco_lightning.report.diagnostics import CAPTIONS
+from partco_lightning.report.layout import flatten
+from partco_lightning.report.results import Results
+from partco_lightning.runtime import progress
+
+MAX_THUMBNAILS = 4000
+_THUMBNAIL = 112
+_SHOWN = 5
+_SKIPPED_SHOWN = 200
+
+
+def write_report(results: Results, pictures: dict[str, bytes], path: Path) -> None:
+    environment = Environment(loader=PackageLoader(__package__, "page"), autoescape=True)
+    table, record = results.table, results.record
+    page = environment.get_template("report.html").render(
+        data=_page_data(results),
+        record=record,
+        unlabelled=len(table.unlabelled),
+        labelled=len(table) - len(table.unlabelled),
+        accuracy={name: value for name, value in results.accuracy().items() if value is not None},
+        skipped=sorted(table.skipped.items())[:_SKIPPED_SHOWN],
+        skipped_count=len(table.skipped),
+        pictures=[(name, CAPTIONS[name], _base64(png)) for name, png in pictures.items()],
+    )
+    write_whole(path, page.encode(errors="backslashreplace"))
+
+
+def _page_data(results: Results) -> dict[str, Any]:
+    """Images are numbered by their place in `results.images`."""
+    table, record, images, labels = results.table, results.record, results.images, results.labels
+    clusters = labels.where(labels >= 0, images.clusters)
+    centres, sizes = cluster_means(images.features, clusters, record.num_classes)
+    centres, known = F.normalize(centres, dim=1), len(record.known)
+    typicality = (images.features * centres[clusters]).sum(dim=1)
+    order = typicality.argsort(descending=True, stable=True)
+    members = order[clusters[order].argsort(stable=True)].split(sizes.tolist())
+    classes, wanted = [], []
+    for cluster, (name, rows) in enumerate(zip(record.names, members, strict=True)):
+        sorted_here = rows[labels[rows] < 0]
+        doubtful = sorted_here[images.confidence[sorted_here].argsort(stable=True)].tolist()
+        nearest = None
+        if cluster >= known and len(rows) and sizes[:known].any():
+            cosines = (centres[:known] @ centres[cluster]).masked_fill(sizes[:known] == 0, -2)
+            nearest = int(cosines.argmax())
+        classes.append({"name": name, "known": cluster < known, "nearest": nearest})
+        typical = rows.tolist()
+        both_ends = [row for pair in zip(typical[:_SHOWN], doubtful, strict=False) for row in pair]
+        wanted.append(list(dict.fromkeys([*both_ends, *typical[:_SHOWN], *doubtful, *typical])))
+    # Classes take turns, so that each gets its share of the pictures.
+    turns = sorted((turn, row) for rows in wanted for turn, row in enumerate(rows[:MAX_THUMBNAILS]))
+    pictured = [row for _, row in turns[:MAX_THUMBNAILS]]
+    ids = images.ids.tolist()
+    with ThreadPoolExecutor() as pool:
+        made = pool.map(_thumbnail, (table.images[ids[row]] for row in pictured))
+        thumbnails = dict(zip(pictured, progress(made, "Report", len(pictured)), strict=True))
+    return {
+        "run": fingerprint(table.split_hash(), list(table.paths), clusters.tolist()),
+        "shown": _SHOWN,
+        "classes": classes,
+        "paths": [table.paths[row] for row in ids],
+        "clusters": clusters.tolist(),
+        "labelled": (labels >= 0).int().tolist(),
+        "confidence": _thousandths(images.confidence),
+        "typicality": _thousandths(typicality),
+        "places": _thousandths(flatten(images.features)),
+        "thumbnails": thumbnails,
+    }
+
+
+def _thumbnail(source: ImageSource) -> str:
+    content = io.BytesIO()
+    image = ImageOps.contain(open_image(source, _THUMBNAIL), (_THUMBNAIL * 4 // 3,) * 2)
+    image.save(content, "JPEG", quality=65)
+    return _base64(content.getvalue())
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _thousandths(values: torch.Tensor) -> list[Any]:
+    return (1000 * values).round().long().tolist()
