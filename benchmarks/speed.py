@@ -78,8 +78,12 @@ def baseline(backbone: str, device: str, repeats: int) -> float:
         features = vit.forward_features(pixels)[:, 0]
         z, logits, both = projector(features), prototypes(features), labels.repeat(2)
         loss = 0.65 * (
-            losses.info_nce(z @ z.T) + losses.distillation(logits, 0.04) + losses.entropy_gap(logits)
-        ) + 0.35 * (losses.supervised_contrastive(z @ z.T, both) + losses.cross_entropy(logits, both))
+            losses.info_nce(z @ z.T)
+            + losses.distillation(logits, 0.04)
+            + losses.entropy_gap(logits)
+        ) + 0.35 * (
+            losses.supervised_contrastive(z @ z.T, both) + losses.cross_entropy(logits, both)
+        )
         patches = vit.forward_features(pixels[:IMAGES])[:, ours.num_prefix_tokens :]
         x = F.dropout(head.norm(patches), 0.1)
         parts = F.normalize(members.mT @ F.normalize(head.linear(x) + head.mlp(x), dim=-1), dim=-1)
@@ -105,7 +109,9 @@ class HardestBatches(GCDDataModule):
         loader = super().train_dataloader()
         rows = (self.table().labels >= 0).nonzero()[0].tolist()
         requests = [loader.sampler.draw(0, step)._replace(rows=rows) for step in range(1000)]
-        views = sorted({view for request in requests[:1] for some in request.views for view in some})
+        views = sorted(
+            {view for request in requests[:1] for some in request.views for view in some}
+        )
         return self.feed().loader(requests, views, self.table().labels, self.parts.maps)
 
 
@@ -172,7 +178,9 @@ def main() -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    best, dtype = ("bf16-mixed", torch.bfloat16) if has_bfloat16(device) else ("32-true", torch.float32)
+    best, dtype = (
+        ("bf16-mixed", torch.bfloat16) if has_bfloat16(device) else ("32-true", torch.float32)
+    )
     figures = {"machine": machine_name(device), "backbone": options.backbone, "precision": best}
 
     def note(name: str, value: float) -> None:
@@ -187,7 +195,10 @@ def main() -> None:
         for name, crops, steps in (("streaming", 0, 5), ("cached", 2, 40)):
             note(f"{name}_s", our_step(options.backbone, work, device, best, crops, steps))
             same = figures[f"{name}_s"] if best == "32-true" else None
-            note(f"{name}_float32_s", same or our_step(options.backbone, work, device, "32-true", crops, steps))
+            note(
+                f"{name}_float32_s",
+                same or our_step(options.backbone, work, device, "32-true", crops, steps),
+            )
     flops, rate = necessary_flops(Backbone(options.backbone)), multiply_rate(dtype, device)
     note("necessary_gflop", flops / 1e9)
     note("multiply_gflops", rate / 1e9)

@@ -153,7 +153,9 @@ class Backbone(nn.Module):
         side = math.isqrt(images.shape[1] - self.num_prefix_tokens)  # cached views are square
         return images, (side, side)
 
-    def _run(self, blocks: Any, tokens: Tensor, grid: Grid, first: int, fused: bool = True) -> Tensor:
+    def _run(
+        self, blocks: Any, tokens: Tensor, grid: Grid, first: int, fused: bool = True
+    ) -> Tensor:
         """Apply consecutive blocks, of which the first has the index `first`."""
         if not len(blocks):
             return tokens

@@ -105,7 +105,9 @@ class Setup(LightningCLI):
         own = given.callbacks if isinstance(given.callbacks, list) else [given.callbacks]
         if not any(isinstance(callback, Checkpoint) for callback in own):
             kwargs["enable_checkpointing"] = False
-        if given.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in own):
+        if given.enable_progress_bar is not False and not any(
+            isinstance(c, ProgressBar) for c in own
+        ):
             self.trainer_defaults["callbacks"] = [TQDMProgressBar()]
         return super().instantiate_trainer(**kwargs)
 

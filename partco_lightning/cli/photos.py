@@ -77,7 +77,9 @@ def _adapt(setup: Setup) -> None:
     """Fit the batch to the collection, and say what is ahead."""
     data, count = setup.datamodule, setup.model.settings.num_classes
     table = data.table()
-    if count != "auto" and not len(table.known) <= count <= len(table.known) + len(table.unlabelled):
+    if count != "auto" and not len(table.known) <= count <= len(table.known) + len(
+        table.unlabelled
+    ):
         raise PartCoError(
             f"Cannot make {count} classes of {len(table.known)} known ones and "
             f"{len(table.unlabelled)} unlabelled images. --num-classes counts known and new classes "

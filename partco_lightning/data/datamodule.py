@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-import torch
 from lightning import LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
@@ -48,6 +47,8 @@ class GCDDataModule(LightningDataModule):
         part_backbone: Find the parts with this backbone instead of the model's.
         part_features: Or with this function, from pixels, (images, 3, size, size), to features,
             (images, rows, columns, dim).
+        holdout: Score on a validation split of the labelled images, drawn with this seed, instead
+            of on the unlabelled ones. For choosing settings.
         seed: Seeds the draws. By default the seed given to `seed_everything`, or 0.
     """
 
@@ -68,6 +69,7 @@ class GCDDataModule(LightningDataModule):
         part_maps: str | Path | None = None,
         part_backbone: str | None = None,
         part_features: PatchFunction | None = None,
+        holdout: int | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__()
@@ -76,6 +78,7 @@ class GCDDataModule(LightningDataModule):
         require_range("batch_size", batch_size, 2)
         require_range("num_workers", num_workers or 0, 0)
         require_range("cached_views", cached_views, 0, 1000)
+        require_range("holdout", holdout or 0, 0)
         require_range("image_size", image_size, 16, 4096)
         other_parts = [given for given in (part_maps, part_backbone, part_features) if given]
         if len(other_parts) > 1 or (other_parts and first_view == "crop"):
@@ -87,7 +90,7 @@ class GCDDataModule(LightningDataModule):
         self.cache_dir = _path(cache_dir) or platformdirs.user_cache_path("partco")
         self.batch_size, self.num_workers, self.seed = batch_size, num_workers, seed
         self.cached_views, self.cache_budget_gb = cached_views, cache_budget_gb
-        self.first_view, self.image_size = first_view, image_size
+        self.first_view, self.image_size, self.holdout = first_view, image_size, holdout
         self.parts: PartMaps | None = None
         self._labels_file, self._png_folder = _path(labels), _path(part_maps)
         self._part_backbone, self._part_features = part_backbone, part_features
@@ -146,9 +149,11 @@ class GCDDataModule(LightningDataModule):
     def table(self, split: Split = "train") -> Table:
         """The images of a split, read and checked once."""
         if split not in self._tables:
-            self._tables[split] = load_table(
+            table = load_table(
                 self.dataset, split, self.root, self._labels_file, self.download, self.cache_dir
             )
+            whole = self.holdout is None or split != "train"
+            self._tables[split] = table if whole else table.held_out(self.holdout or 0)
         return self._tables[split]
 
     def feed(self, split: Split = "train") -> Feed:
@@ -191,7 +196,10 @@ class GCDDataModule(LightningDataModule):
     @property
     def views(self) -> list[View]:
         """The views that the present stage caches."""
-        return [*(training_views(self.first_view, self.cached_views) if self._trains else []), CENTRE]
+        return [
+            *(training_views(self.first_view, self.cached_views) if self._trains else []),
+            CENTRE,
+        ]
 
     def _pixels(self, split: Split, backbone: Backbone | None, size: int | None = None) -> Pixels:
         statistics = () if backbone is None else (backbone.mean, backbone.std)

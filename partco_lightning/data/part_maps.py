@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from partco_lightning.backbones import Backbone
-from partco_lightning.data.feed import Feed
 from partco_lightning.backbones.seam import PatchFunction
+from partco_lightning.data.feed import Feed
 from partco_lightning.data.images import WHOLE
 from partco_lightning.data.inputs import Machine, Pixels
 from partco_lightning.data.store import Store, load_tensors, lock_for, save_tensors

@@ -63,6 +63,24 @@ class Table:
         """Changes with the images and with which of them have which label."""
         return fingerprint(sorted(zip(self.keys, self.labels.tolist(), strict=True)))
 
+    def held_out(self, seed: int) -> "Table":
+        """A split for choosing settings, whose truth is made of the visible labels alone.
+
+        A third of the known classes become new, and a third of the other labels are hidden.
+        Those images are scored. The unlabelled ones stay in, unscored.
+        """
+        if len(self.known) < 3:
+            raise PartCoError("A validation split needs three known classes. Leave it out.")
+        rng, order = np.random.default_rng(seed), self.by_content()
+        hidden = rng.permutation(len(self.known)) < len(self.known) // 3
+        number = np.append(np.argsort(np.argsort(hidden, kind="stable")), -1)
+        truth, labels = number[self.labels], np.full_like(self.labels, -1)
+        for label in np.flatnonzero(~hidden):
+            rows = rng.permutation(order[self.labels[order] == label])
+            labels[rows[len(rows) // 3 :]] = number[label]
+        known = [name for name, gone in zip(self.known, hidden, strict=True) if not gone]
+        return replace(self, labels=labels, truth=truth, known=known)
+
     def without(self, skipped: dict[str, str]) -> "Table":
         """The table less those paths. A known class that loses all its images goes too."""
         rows = [row for row, path in enumerate(self.paths) if path not in skipped]

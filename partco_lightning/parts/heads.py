@@ -65,4 +65,6 @@ class ReleaseHead(nn.Module):
         kept = torch.rand(_MASKS, x.shape[1], generator=generator, device=x.device) >= self.dropout
         hashed = (places + seed % 2**20) * 0x45D9F3B % 2**32
         hashed = (hashed ^ hashed >> 16) * 0x45D9F3B % 2**32
-        return (kept.to(x.dtype) / (1 - self.dropout)).index_select(0, (hashed ^ hashed >> 16) % _MASKS)
+        return (kept.to(x.dtype) / (1 - self.dropout)).index_select(
+            0, (hashed ^ hashed >> 16) % _MASKS
+        )

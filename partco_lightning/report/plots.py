@@ -68,7 +68,10 @@ def class_sizes(clusters: Tensor, classes: Tensor, num_old: int) -> bytes:
     found, true = (torch.bincount(ids, minlength=count) for ids in (predicted, classes))
     order = sorted(range(count), key=lambda label: (label >= num_old, -int(found[label])))
     axes = _axes("Predicted against true class sizes")
-    for name, colour, places in (("Old", _BLUE, slice(num_old)), ("New", _ORANGE, slice(num_old, None))):
+    for name, colour, places in (
+        ("Old", _BLUE, slice(num_old)),
+        ("New", _ORANGE, slice(num_old, None)),
+    ):
         if sizes := found[order][places].tolist():
             edges = [at - 0.5 for at in range(count + 1)][places.start :][: len(sizes) + 1]
             axes.stairs(sizes, edges, fill=True, color=colour, label=f"predicted, {name}")

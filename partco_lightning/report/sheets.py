@@ -23,7 +23,9 @@ def examples(table: Table, count: int) -> list[int]:
 
 def part_sheet(table: Table, parts: PartMaps, order: Order, count: int = 24) -> bytes:
     """Below each image, its parts; and below those its sub-parts, if the loss uses them."""
-    colours = np.concatenate([colormaps[name](range(n)) for name, n in (("tab10", 10), ("tab20b", 20))])
+    colours = np.concatenate(
+        [colormaps[name](range(n)) for name, n in (("tab10", 10), ("tab20b", 20))]
+    )
     columns = []
     for row in examples(table, count):
         photo = _tile(table, row, WHOLE)

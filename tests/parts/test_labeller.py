@@ -1,0 +1,66 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from partco_lightning import PartCoError, PartCoWarning
+from partco_lightning.parts import labeller as module
+from partco_lightning.parts.labeller import Labeller, LabellerSettings, choose_sample
+
+
+def planted(images=24):
+    """Tokens with an object of three parts in the middle, each with two sub-parts."""
+    parts = torch.zeros(images, 12, 12, dtype=torch.long)
+    parts[:, 3:9, 3:9] = torch.tensor([1, 1, 2, 2, 3, 3])[:, None]
+    tokens = 0.05 * torch.randn(images, 12, 12, 16)
+    tokens[..., 0] += 20 * (parts > 0)
+    tokens[..., 1:5] += 4 * F.one_hot(parts, 4) * (parts > 0)[..., None]
+    tokens[..., 5] += (parts > 0) * (torch.arange(12) % 2 - 0.5)
+    return tokens, parts
+
+
+def same_partition(a, b):
+    pairs = torch.stack([a.flatten().long(), b.flatten().long()]).unique(dim=1)
+    return pairs.shape[1] == len(a.unique()) == len(b.unique())
+
+
+@pytest.mark.parametrize("library", ["faiss", "torch"])
+def test_finds_planted_parts_and_nested_sub_parts(library):
+    tokens, parts = planted()
+    labeller = Labeller.fit(tokens, LabellerSettings(kmeans=library))
+    first, second = labeller(tokens).unbind(1)
+    assert labeller.num_parts == (3, 6)
+    assert torch.equal(first > 0, parts > 0)
+    assert same_partition(first, parts)
+    assert same_partition(second, (2 * parts + torch.arange(12) % 2) * (parts > 0))
+
+
+def test_the_sign_of_the_first_component_does_not_matter(monkeypatch):
+    tokens, _ = planted()
+    before, axes = Labeller.fit(tokens, LabellerSettings())(tokens), module.principal_axes
+    monkeypatch.setattr(module, "principal_axes", lambda *args: -axes(*args))
+    assert torch.equal(Labeller.fit(tokens, LabellerSettings())(tokens) > 0, before > 0)
+
+
+def test_a_map_does_not_depend_on_its_batch():
+    tokens, _ = planted()
+    labeller = Labeller.fit(tokens, LabellerSettings())
+    assert torch.equal(labeller(tokens[:1]), labeller(torch.cat([tokens[:1], 9 * tokens]))[:1])
+    assert not labeller(torch.zeros(1, 12, 12, 16)).any()
+
+
+@pytest.mark.parametrize("threshold", [0.02, 0.85])
+def test_nearly_full_or_empty_masks_warn(threshold):
+    with pytest.warns(PartCoWarning, match="preview"):
+        Labeller.fit(torch.randn(24, 12, 12, 8), LabellerSettings(threshold))
+
+
+def test_no_foreground_at_all_is_an_error():
+    with pytest.raises(PartCoError, match="foreground_threshold"):
+        Labeller.fit(torch.randn(4, 4, 4, 8), LabellerSettings(1.0))
+
+
+def test_the_sample_has_each_known_class_and_is_topped_up():
+    labels = torch.tensor([0, 0, 1, 2] + [-1] * 96)
+    rows = choose_sample(labels)
+    assert len(rows.unique()) == 24
+    assert labels[rows[:3]].sort().values.tolist() == [0, 1, 2]
