@@ -7,7 +7,7 @@ demo: $(VENV)/.product
 	$(VENV)/bin/partco fit --config demo.yaml
 
 test: $(VENV)/.tools
-	$(VENV)/bin/pytest -n 2 --dist worksteal
+	$(VENV)/bin/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .

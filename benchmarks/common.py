@@ -1,14 +1,48 @@
-"""What several benchmarks need: generated photographs, a small ViT, and the machine's name."""
+"""What several benchmarks need."""
 
 import json
+import logging
 import platform
+import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
+from lightning import Callback, Trainer
 from PIL import Image
 from safetensors.torch import save_file
 from timm import create_model
+
+from partco_lightning import GCDDataModule
+from partco_lightning.backbones import Backbone
+from partco_lightning.methods import SimGCD
+from partco_lightning.runtime import has_bfloat16
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PRECISION = "bf16-mixed" if has_bfloat16(DEVICE) else "32-true"
+
+
+def quiet_trainer(*callbacks: Callback, precision: str = PRECISION, **options) -> Trainer:
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    return Trainer(
+        accelerator=DEVICE,
+        devices=1,
+        precision=precision,
+        limit_val_batches=0,
+        callbacks=list(callbacks),
+        **dict.fromkeys(off, False),
+        **options,
+    )
+
+
+def attached(dataset: str, root: Path, backbone: str) -> tuple[GCDDataModule, Backbone]:
+    """A DataModule that shares its caches with `partco fit`, and the backbone that it serves."""
+    data, host = GCDDataModule(dataset, root), SimGCD(backbone=backbone)
+    pretrained = host.backbone
+    data.attach(quiet_trainer(), host)
+    return data, pretrained
 
 
 def write_photos(folder: Path, labelled: int, unlabelled: int, classes: int, size=(500, 375)):
@@ -36,8 +70,8 @@ def write_random_vit(folder: Path, **shape: int) -> str:
     return str(folder)
 
 
-def machine_name(device: str = "cpu") -> str:
-    if device == "cuda":
+def machine_name() -> str:
+    if DEVICE == "cuda":
         return torch.cuda.get_device_name()
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []

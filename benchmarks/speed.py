@@ -7,17 +7,16 @@ Our paths run inside a Trainer, so a step includes reading its batch and Lightni
 
 import argparse
 import json
-import logging
+import os
 import statistics
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import machine_name, write_photos
-from lightning import Callback, Trainer
+from common import DEVICE, PRECISION, machine_name, quiet_trainer, write_photos
+from lightning import Callback
 
 from partco_lightning import GCDDataModule, PartCoCallback
 from partco_lightning.backbones import Backbone
@@ -26,7 +25,6 @@ from partco_lightning.methods import SimGCD, losses
 from partco_lightning.methods.heads import Projector, Prototypes
 from partco_lightning.parts import recipes
 from partco_lightning.parts.heads import ReleaseHead
-from partco_lightning.runtime import has_bfloat16
 
 IMAGES, CLASSES, PARTS, SIZE = 128, 200, 4, 224
 
@@ -43,22 +41,22 @@ def quarter_maps(images: int, side: int) -> torch.Tensor:
     return ((ranks % PARTS + 1) * (ranks < counts[:, None])).to(torch.uint8).view(-1, side, side)
 
 
-def now(device: str) -> float:
-    if device == "cuda":
+def now() -> float:
+    if DEVICE == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def median_seconds(work, repeats: int, device: str) -> float:
+def median_seconds(work, repeats: int) -> float:
     seconds = []
     for _ in range(1 + repeats):
-        start = now(device)
+        start = now()
         work()
-        seconds.append(now(device) - start)
+        seconds.append(now() - start)
     return statistics.median(seconds[1:])
 
 
-def baseline(backbone: str, device: str, repeats: int) -> float:
+def baseline(backbone: str, repeats: int) -> float:
     """Float32, whole forward passes, the first view twice, and the part head on every patch.
 
     Its batch is ready in memory, and its losses are our vectorised ones, which flatters it.
@@ -67,12 +65,12 @@ def baseline(backbone: str, device: str, repeats: int) -> float:
     vit, side = ours.vit, SIZE // ours.patch_size
     projector, prototypes = Projector(ours.dim), Prototypes(ours.dim, CLASSES)
     head = ReleaseHead(ours.dim, 128)
-    model = torch.nn.ModuleList([vit, projector, prototypes, head]).to(device)
+    model = torch.nn.ModuleList([vit, projector, prototypes, head]).to(DEVICE)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimiser = torch.optim.SGD(trained, lr=0.01, momentum=0.9, weight_decay=5e-5)
-    pixels = torch.randn(2 * IMAGES, 3, SIZE, SIZE, device=device)
-    labels = torch.arange(IMAGES, device=device) % 32
-    members = F.one_hot(quarter_maps(IMAGES, side).flatten(1).long())[..., 1:].float().to(device)
+    pixels = torch.randn(2 * IMAGES, 3, SIZE, SIZE, device=DEVICE)
+    labels = torch.arange(IMAGES, device=DEVICE) % 32
+    members = F.one_hot(quarter_maps(IMAGES, side).flatten(1).long())[..., 1:].float().to(DEVICE)
 
     def step() -> None:
         features = vit.forward_features(pixels)[:, 0]
@@ -93,7 +91,7 @@ def baseline(backbone: str, device: str, repeats: int) -> float:
         loss.backward()
         optimiser.step()
 
-    return median_seconds(step, repeats, device)
+    return median_seconds(step, repeats)
 
 
 class HardestBatches(GCDDataModule):
@@ -116,29 +114,21 @@ class HardestBatches(GCDDataModule):
 
 
 class Clock(Callback):
-    def __init__(self, device: str) -> None:
-        self.device, self.ends = device, []
+    def __init__(self) -> None:
+        self.ends = []
 
     def on_train_batch_end(self, *_) -> None:
-        self.ends.append(now(self.device))
+        self.ends.append(now())
 
 
-def our_step(backbone, work: Path, device, precision, crops, steps, callbacks=()) -> float:
+def our_step(backbone, work: Path, precision, crops, steps, callbacks=()) -> float:
     """The median step after the first quarter of a run, in which the unsupervised term is off."""
     data = HardestBatches("folder", work / "photos", cache_dir=work / "cache", cached_views=crops)
-    clock = Clock(device)
-    Trainer(
-        accelerator=device,
-        devices=1,
-        precision=precision,
-        max_steps=steps,
-        limit_val_batches=0,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        callbacks=[PartCoCallback("backbone", "prototypes"), clock, *callbacks],
-    ).fit(SimGCD(backbone=backbone, num_classes=CLASSES, lr=0.01), datamodule=data)
+    clock = Clock()
+    partco = PartCoCallback("backbone", "prototypes")
+    quiet_trainer(partco, clock, *callbacks, precision=precision, max_steps=steps).fit(
+        SimGCD(backbone=backbone, num_classes=CLASSES, lr=0.01), datamodule=data
+    )
     return float(torch.tensor(clock.ends, dtype=torch.float64)[steps // 4 :].diff().quantile(0.5))
 
 
@@ -163,11 +153,11 @@ def necessary_flops(backbone: Backbone) -> float:
     )
 
 
-def multiply_rate(dtype: torch.dtype, device: str) -> float:
+def multiply_rate(dtype: torch.dtype) -> float:
     """The machine's best rate on a large square product, in operations a second."""
-    side = 8192 if device == "cuda" else 2048
-    a, b = torch.randn(2, side, side, device=device).to(dtype)
-    return 2 * side**3 / min(median_seconds(lambda: a @ b, 5, device) for _ in range(3))
+    side = 8192 if DEVICE == "cuda" else 2048
+    a, b = torch.randn(2, side, side, device=DEVICE).to(dtype)
+    return 2 * side**3 / min(median_seconds(lambda: a @ b, 5) for _ in range(3))
 
 
 def main() -> None:
@@ -175,31 +165,26 @@ def main() -> None:
     parser.add_argument("--backbone", default="facebook/dinov2-small")
     parser.add_argument("--json", type=Path, help="write the figures to this file")
     options = parser.parse_args()
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    best, dtype = (
-        ("bf16-mixed", torch.bfloat16) if has_bfloat16(device) else ("32-true", torch.float32)
-    )
-    figures = {"machine": machine_name(device), "backbone": options.backbone, "precision": best}
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does, and for all paths
+    best, dtype = PRECISION, torch.float32 if PRECISION == "32-true" else torch.bfloat16
+    figures = {"machine": machine_name(), "backbone": options.backbone, "precision": best}
 
     def note(name: str, value: float) -> None:
         figures[name] = value
         print(f"{name:24}{value:10.3f}", flush=True)
 
-    # First, since our paths change how the process allocates memory.
-    note("baseline_s", baseline(options.backbone, device, repeats=3))
+    note("baseline_s", baseline(options.backbone, repeats=3))
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         write_photos(work / "photos", IMAGES, 1, 64)
         for name, crops, steps in (("streaming", 0, 5), ("cached", 2, 40)):
-            note(f"{name}_s", our_step(options.backbone, work, device, best, crops, steps))
+            note(f"{name}_s", our_step(options.backbone, work, best, crops, steps))
             same = figures[f"{name}_s"] if best == "32-true" else None
             note(
                 f"{name}_float32_s",
-                same or our_step(options.backbone, work, device, "32-true", crops, steps),
+                same or our_step(options.backbone, work, "32-true", crops, steps),
             )
-    flops, rate = necessary_flops(Backbone(options.backbone)), multiply_rate(dtype, device)
+    flops, rate = necessary_flops(Backbone(options.backbone)), multiply_rate(dtype)
     note("necessary_gflop", flops / 1e9)
     note("multiply_gflops", rate / 1e9)
     note("floor_s", flops / rate)

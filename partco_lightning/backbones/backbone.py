@@ -51,7 +51,7 @@ class Backbone(nn.Module):
         self.mean = tuple(statistics.get("mean", IMAGENET_DEFAULT_MEAN))
         self.std = tuple(statistics.get("std", IMAGENET_DEFAULT_STD))
         self._shortcuts = is_plain(self.vit.blocks[-1]) and self.vit.cls_token is not None
-        self.saw_batch = True
+        self.saw_batch, self.passes_before = True, 0
         self._kept: tuple[Tensor, LastBlock | Tensor, Grid] | None = None
 
     def forward(self, images: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class Backbone(nn.Module):
         if height % size or width % size:
             raise PartCoError(
                 f"Images of {height}x{width} pixels do not divide into the backbone's {size}-pixel "
-                f"patches. Use a multiple, such as --data.image_size {math.ceil(height / size) * size}."
+                f"patches. Use a multiple, such as --data.image_size {height + -height % size}."
             )
         return height // size, width // size
 

@@ -28,7 +28,7 @@ _UNKNOWN = (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class _Pass:
     """What one forward pass left behind."""
 
@@ -77,7 +77,7 @@ class HookedViT:
         self._chosen: tuple[_Pass, slice] | None = None
         self._hooks: list[RemovableHandle] = []
         self._watch_all = self._watching = False
-        self.dim, self.saw_batch = self._cutter.out_channels, True
+        self.dim, self.saw_batch, self.passes_before = self._cutter.out_channels, True, 0
         training = [any(p.requires_grad for p in block.parameters()) for block in self._blocks]
         start = training.index(True) if any(training) else len(training) - 1
         embeddings_train = start == 0 or any(p.requires_grad for p in self._cutter.parameters())
@@ -107,6 +107,7 @@ class HookedViT:
         # A host that augments inside its step shows other pixels. Take its first ones.
         chosen, rows = self._chosen = found or (self._passes[0], slice(len(first_view)))
         self._patches(chosen, chosen.tokens)
+        self.passes_before = self._passes.index(chosen)
         return rows
 
     def patch_tokens(self, rows: Tensor, mask: Tensor) -> Tensor:
@@ -212,7 +213,7 @@ class CalledViT:
         norms = [m.normalized_shape[-1] for m in vit.modules() if isinstance(m, nn.LayerNorm)]
         if dim is None and not norms:
             raise PartCoError("The ViT has no LayerNorm that tells its width. Pass token_dim.")
-        self.dim, self.saw_batch = dim or norms[-1], True
+        self.dim, self.saw_batch, self.passes_before = dim or norms[-1], True, 0
 
     def close(self) -> None:
         self.release()

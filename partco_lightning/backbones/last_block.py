@@ -2,7 +2,8 @@
 
 The first norm's scale and shift are folded into the projections. The block then reads
 standardised tokens, which depend on no parameter, so cached tokens need no gradient. The key's
-bias moves all scores of a query alike, so the softmax drops it.
+bias moves all scores of a query alike, so the softmax drops it. Attention weights sum to 1, so the
+value's bias joins the output projection's. Each layer scale is folded into the layer before it.
 """
 
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.func import functional_call
 
 from partco_lightning.backbones.attention import attend
 from partco_lightning.runtime import product_dtype
@@ -27,14 +29,19 @@ class LastBlock:
         self.block, self.tokens, self.heads = block, tokens, block.attn.num_heads
         qkv, norm, self.dtype = block.attn.qkv, block.norm1, product_dtype(block.attn.qkv.weight)
         query, key, value = (qkv.weight * norm.weight).chunk(3)
-        query_bias, _, self.value_bias = F.linear(norm.bias, qkv.weight, qkv.bias).chunk(3)
+        query_bias, _, value_bias = F.linear(norm.bias, qkv.weight, qkv.bias).chunk(3)
         self.query_bias = query_bias * block.attn.scale
         self.query, self.key, self.value = (
             weight.to(self.dtype) for weight in (query * block.attn.scale, key, value)
         )
+        out, second = block.attn.proj, block.mlp.fc2
+        self.out = self._scaled(out.weight, F.linear(value_bias, out.weight, out.bias), block.ls1)
+        self.second = self._scaled(second.weight, second.bias, block.ls2)
         self.chunk = chunk_size(tokens)
+        # The norm computes in float32 whatever it reads, so 16-bit products need no wider copy.
+        read_as = tokens.dtype if self.dtype.itemsize == 2 else self.dtype
         self.standard = [
-            F.layer_norm(some.to(qkv.weight.dtype), some.shape[-1:], eps=norm.eps).to(self.dtype)
+            F.layer_norm(some.to(read_as), some.shape[-1:], eps=norm.eps).to(self.dtype)
             for some in tokens.split(self.chunk)
         ]
 
@@ -92,12 +99,13 @@ class LastBlock:
         return attend(query, key, value, self.heads)
 
     def _finish(self, inputs: Tensor, attended: Tensor) -> Tensor:
-        # Attention weights sum to 1, so the value's bias can be added after the averaging.
-        block = self.block
-        x = inputs + _scaled(block.attn.proj(attended + self.value_bias), block.ls1)
-        return x + _scaled(block.mlp(block.norm2(x)), block.ls2)
+        x = inputs + F.linear(attended, **self.out)
+        second = {f"fc2.{name}": value for name, value in self.second.items()}
+        return x + functional_call(self.block.mlp, second, self.block.norm2(x))
 
-
-def _scaled(branch: Tensor, layer_scale: Any) -> Tensor:
-    """Layer scale in the branch's own number format."""
-    return branch * layer_scale.gamma.to(branch.dtype) if hasattr(layer_scale, "gamma") else branch
+    def _scaled(self, weight: Tensor, bias: Tensor | None, layer_scale: Any) -> dict[str, Tensor]:
+        gamma = getattr(layer_scale, "gamma", weight.new_ones(len(weight)))
+        scaled = {"weight": weight * gamma[:, None]} | (
+            {} if bias is None else {"bias": bias * gamma}
+        )
+        return {name: value.to(self.dtype) for name, value in scaled.items()}

@@ -1,7 +1,6 @@
 """From a name or a path to a ViT with strictly loaded weights."""
 
 import json
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ import timm
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from timm.models.eva import Eva
 from timm.models.vision_transformer import VisionTransformer
@@ -70,7 +68,7 @@ def read_weights(path: Path) -> dict[str, Any]:
         return torch.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError as error:
         raise PartCoError(f"{path} does not exist. Check the path.") from error
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+    except Exception as error:  # the unpickler fails in many ways on a file of another kind
         raise PartCoError(
             f"{path} is damaged, or holds more than tensors and plain values. Use another copy."
         ) from error

@@ -19,10 +19,12 @@ class PatchSource(Protocol):
     Attributes:
         dim: Width of a token.
         saw_batch: Whether the ViT got the first view as the batch holds it. Set by `select`.
+        passes_before: How many passes of the step came before the chosen one. Set by `select`.
     """
 
     dim: int
     saw_batch: bool
+    passes_before: int
 
     def select(self, first_view: Tensor) -> slice:
         """Choose the pass that saw `first_view`, and say where its images lie in that pass."""

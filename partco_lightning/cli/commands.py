@@ -11,7 +11,7 @@ from lightning import Callback
 from lightning.pytorch.utilities import rank_zero_info
 
 from partco_lightning.cli.config import Setup
-from partco_lightning.cli.folder import choose_folder, claimed
+from partco_lightning.cli.folder import choose_folder, claimed, keep_outside
 from partco_lightning.cli.saving import LastCheckpoint
 from partco_lightning.cli.writing import ResultWriter
 from partco_lightning.data.png_maps import png_names, write_png_maps
@@ -44,6 +44,8 @@ def run(command: str, args: list[str], before: Callable[[Setup], None] | None = 
         setup = Setup(command, args)
         config, folder = setup.config, Path()
         if setup.trainer.is_global_zero:
+            if config.data.dataset == "folder" and config.data.root is not None:
+                keep_outside(Path(config.data.root), config.out, config.ckpt_path)
             folder = choose_folder(command, config.out, config.ckpt_path, config.data.dataset)
             stack.enter_context(claimed(folder))
         if before is not None:
@@ -56,7 +58,8 @@ def _train_or_score(setup: Setup, folder: Path) -> None:
     trainer, host, config, resolved = setup.trainer, setup.model, setup.config, setup.resolved()
     ours: list[Callback] = []
     if setup.command == "fit" and trainer.max_epochs != 0:
-        logits = "prototypes" if isinstance(host, SimGCD) else None
+        classifies = isinstance(host, SimGCD) and host.settings.num_classes != 1
+        logits = "prototypes" if classifies else None
         ours.append(PartCoCallback("backbone", logits, **config.partco.as_dict()))
     ours.append(ResultWriter(folder, resolved))
     if setup.command == "fit" and config.trainer.enable_checkpointing is not False:
@@ -80,9 +83,10 @@ def _parts(setup: Setup, folder: Path) -> None:
     if names is not None:
         maps = parts.maps[:, int(options.order == "second")]
         write_png_maps(folder / "partco_labels", names, maps)
+    foreground = (parts.maps[:, 0] > 0).float().mean()
     rank_zero_info(
         f"Found {parts.num_parts[0]} parts and {parts.num_parts[1]} sub-parts, on "
-        f"{(parts.maps[:, 0] > 0).float().mean():.0%} of the patches. Look at {folder / 'parts.png'}."
+        f"{foreground:.0%} of the patches. Look at {folder / 'parts.png'}."
     )
 
 

@@ -172,7 +172,7 @@ def _with_configs_found(args: list[str]) -> list[str]:
         for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])
     ]
     return [
-        str(_find_config(arg)) if before in ("--config", "-c") else arg
+        str(_find_config(arg)) if before in ("--config", "-c") and arg[:1] != "{" else arg
         for before, arg in zip(["", *split], split, strict=False)
     ]
 

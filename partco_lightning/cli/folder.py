@@ -35,6 +35,16 @@ def choose_folder(command: str, out: str | None, checkpoint: str | None, name: s
     return folder
 
 
+def keep_outside(photos: Path, out: str | None, checkpoint: str | None) -> None:
+    """The photo folder is never written to: the next run would take our pictures for a class."""
+    folder = Path(out or (Path(checkpoint).parent if checkpoint else "runs")).expanduser()
+    if folder.resolve().is_relative_to(photos.expanduser().resolve()):
+        raise PartCoError(
+            f"The results would go to {folder}, inside the photo folder. Choose a folder outside "
+            "it with --out."
+        )
+
+
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Keep other runs out of `folder`, and remove it if this one leaves it empty."""

@@ -82,8 +82,8 @@ def _adapt(setup: Setup) -> None:
     ):
         raise PartCoError(
             f"Cannot make {count} classes of {len(table.known)} known ones and "
-            f"{len(table.unlabelled)} unlabelled images. --num-classes counts known and new classes "
-            "together; leave it out to have it estimated."
+            f"{len(table.unlabelled)} unlabelled images. --num-classes counts known and new "
+            "classes together; leave it out to have it estimated."
         )
     if len(table) < 2:
         raise PartCoError(f"{data.root} holds one image. Sorting needs at least two.")

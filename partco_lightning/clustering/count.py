@@ -54,7 +54,11 @@ def estimate_count(points: Tensor, labels: Tensor, estimator: Estimator = "auto"
 
 
 def _gcd(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
-    """Brent's search for the plain k-means that best recovers the labels (Vaze et al., 2022)."""
+    """Brent's search for the plain k-means that best recovers the labels (Vaze et al., 2022).
+
+    Far above the peak the score is flat and noisy, and the search gets lost. So it is bracketed
+    by a ladder of counts first.
+    """
     scores: dict[int, float] = {}
     with progress(None, "Estimating K") as bar:
 
@@ -65,7 +69,10 @@ def _gcd(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
                 bar.update()
             return -scores[k]
 
-        minimize_scalar(loss, bounds=(known, _most(points, known)), method="bounded")
+        most = _most(points, known)
+        peak = min(_ladder(known, most, 1.5), key=loss)
+        bounds = (max(known, peak / 1.5), min(most, peak * 1.5))
+        minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": 0.5})
     return scores
 
 
@@ -139,7 +146,7 @@ def _sample(count: int, most: int) -> Tensor:
 
 
 def _most(points: Tensor, known: int) -> int:
-    return max(known, 1, min(max(1000, 3 * known), len(points) // 2))
+    return max(known, min(2, len(points)), min(max(1000, 3 * known), len(points) // 2))
 
 
 def _ladder(fewest: int, most: int, ratio: float) -> list[int]:

@@ -40,7 +40,8 @@ def open_image(source: ImageSource, least_side: int = 512) -> Image.Image:
     if isinstance(source, np.ndarray):
         return Image.fromarray(source)
     reads_heic()
-    with Image.open(source) as file:
+    # Given a path, Pillow maps a grey TIFF into memory and garbles it if it is rotated.
+    with source.open("rb") as content, Image.open(content) as file:
         if file.width * file.height > MAX_PIXELS:
             raise ValueError(
                 f"{file.width}x{file.height} is over the limit of {MAX_PIXELS:,} pixels"
@@ -49,13 +50,16 @@ def open_image(source: ImageSource, least_side: int = 512) -> Image.Image:
         image = ImageOps.exif_transpose(file)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.mode == "F":  # and would take floats as 0 to 255, where most files mean 0 to 1
+        values = np.nan_to_num(np.asarray(image))
+        image = Image.fromarray((values * 255 / max(1, values.max())).clip(0).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 class View(NamedTuple):
-    """`whole`, `mirror` or `centre`; or a `crop`, placed and flipped by its number and the image."""
+    """`whole`, `mirror` or `centre`; or a `crop`, placed and flipped by its number and image."""
 
     kind: str
     number: int = 0

@@ -5,5 +5,6 @@ from partco_lightning.methods.gcd import GCD
 from partco_lightning.methods.selex import SelEx
 from partco_lightning.methods.simgcd import SimGCD
 from partco_lightning.methods.sptnet import SPTNet
+from partco_lightning.methods.tuned import Tuned
 
-__all__ = ["GCD", "Frozen", "SPTNet", "SelEx", "SimGCD"]
+__all__ = ["GCD", "Frozen", "SPTNet", "SelEx", "SimGCD", "Tuned"]

@@ -96,7 +96,7 @@ class PartCo(nn.Module):
         images, first_view = len(inputs.images), source.select(inputs.images)
         device = next(self.parameters()).device
         if logits is not None:
-            logits = first_view_logits(logits, images, first_view)
+            logits = first_view_logits(logits, images, source.passes_before, first_view)
         pseudo_labels = (
             logits is not None
             and self.options.unsupervised

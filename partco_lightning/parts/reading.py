@@ -25,6 +25,10 @@ class Inputs(NamedTuple):
     part_maps: Tensor | None
 
 
+class Calls(list[Any]):
+    """The classifier's output in each of its calls during one step."""
+
+
 def read_inputs(batch: Any, reader: BatchReader | None) -> Inputs:
     """Labels of unlabelled images are dropped here, since SimGCD's batches carry the true ones."""
     try:
@@ -54,8 +58,10 @@ def read_inputs(batch: Any, reader: BatchReader | None) -> Inputs:
     return Inputs(images, labels, getattr(batch, "part_maps", None))
 
 
-def first_view_logits(logits: Any, images: int, first_view: slice) -> Tensor:
+def first_view_logits(logits: Any, images: int, passes_before: int, first_view: slice) -> Tensor:
     """Logits of one view or of several, or a tuple that ends with them, to (images, K)."""
+    if isinstance(logits, Calls):
+        logits = logits[min(passes_before, len(logits) - 1)]
     if isinstance(logits, tuple | list) and logits:
         logits = logits[-1]
     if (

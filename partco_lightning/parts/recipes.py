@@ -15,7 +15,7 @@ _STUDENT_TEMPERATURE = 0.1
 
 
 class Targets(NamedTuple):
-    """Per image: its label or pseudo-label, -1 if it sits out; and the pseudo-label's confidence."""
+    """Per image: its label or pseudo-label, -1 if it sits out; and a pseudo-label's confidence."""
 
     classes: Tensor
     labelled: Tensor

@@ -14,6 +14,7 @@ from partco_lightning.data.part_maps import PartRequest
 from partco_lightning.errors import PartCoError
 from partco_lightning.parts.module import PartCo
 from partco_lightning.parts.options import Options
+from partco_lightning.parts.reading import Calls
 from partco_lightning.plugin.step import logged_part_loss, request_maps
 
 
@@ -98,7 +99,7 @@ class PartCoCallback(Callback):
 
     def _wrap_step(self, module: LightningModule, partco: PartCo, classifier: Any) -> None:
         """`on_before_backward` would be too late: it comes after float16's loss scaling."""
-        step, outputs = module.training_step, []
+        step, outputs = module.training_step, Calls()
 
         @wraps(step)
         def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,7 +113,7 @@ class PartCoCallback(Callback):
                     f"The submodule {self.logits!r} did not run in training_step. Give logits the "
                     "name of the one that yields the class logits, or leave logits out."
                 )
-            loss = logged_part_loss(partco, module, batch, outputs[0] if outputs else None)
+            loss = logged_part_loss(partco, module, batch, outputs or None)
             outputs.clear()
             if isinstance(result, Mapping):
                 return {**result, "loss": result["loss"] + loss}

@@ -36,7 +36,7 @@ class MetaBlock(nn.Module):
 
     def forward(self, x, rope=None):
         if isinstance(x, list):  # as in DINOv3
-            return [self(each) for each in x]
+            return [self.forward(each) for each in x]
         return x + self.attn(self.norm1(x))
 
 

@@ -25,7 +25,7 @@ def test_finds_the_count_of_clear_classes(estimator):
 
 
 def test_gcd_search_ends_where_the_labels_are_recovered():
-    points, labels, _ = classes()
+    points, labels, _ = classes(each=30)
     estimate = estimate_count(points, labels, "gcd")
     assert estimate.scores[estimate.num_classes] == max(estimate.scores.values()) > 0.95
     assert 16 <= estimate.num_classes <= 36

@@ -61,7 +61,8 @@ def test_semi_supervised_result_is_a_fixed_point_of_its_definition(balanced):
     assert torch.equal(found.clusters, labels.where(labels >= 0, nearest))
     means = torch.stack([points[found.clusters == c].mean(dim=0) for c in range(6)])
     torch.testing.assert_close(found.centres, means, atol=1e-2, rtol=0)
-    assert found.inertia == pytest.approx((points - means[found.clusters]).square().sum(), rel=1e-3)
+    inertia = float((points - means[found.clusters]).square().sum())
+    assert found.inertia == pytest.approx(inertia, rel=1e-3)
     assert gcd_accuracy(found.clusters[1:], truth[1:], 3)["all"] == 100
 
 

@@ -23,7 +23,7 @@ def _columns(path: Path, count: int) -> list[list[str]]:
 
 
 def _keyed(path: Path) -> dict[str, str]:
-    return {key: value for key, value in _columns(path, 2)}
+    return dict(_columns(path, 2))
 
 
 def cub(folder: Path, train: bool) -> Listing:

@@ -1,0 +1,5 @@
+from partco_lightning.methods.simgcd import SimGCD
+
+
+class Tuned(SimGCD):
+    default_clustering = "balanced"

@@ -1,0 +1,87 @@
+"""Every bundled config through the real command, on a miniature in the official layout."""
+
+import numpy as np
+import pytest
+import yaml
+
+from partco_lightning.cli import CONFIGS
+from partco_lightning.data.sources.benchmarks import BENCHMARKS
+from tests.support import miniatures
+from tests.support.commands import checkpoint, metrics, partco, rows, small
+
+NAMES = sorted(path.stem for path in CONFIGS.glob("*.yaml"))
+HOSTS = {
+    "cub": "SimGCD",
+    "gcd": "GCD",
+    "selex": "SelEx",
+    "sptnet": "SPTNet",
+    "frozen": "Frozen",
+    "tuned": "Tuned",
+}
+pytestmark = pytest.mark.filterwarnings("ignore:The part loss found no positive pair")
+
+
+def fit(vit, root, dataset, overlay, *more):
+    flags = small(vit, root, epochs=0 if overlay == "frozen" else 1)
+    if overlay.endswith("sptnet"):
+        partco("fit", "--config", dataset, *flags, "--partco.weight", 0, "--out", "start")
+        flags += ["--model.init_from", "start/last.ckpt"]
+    if overlay.endswith(("gcd", "selex")):
+        flags += ["--model.head_width", 64]
+    partco("fit", "--config", f"{dataset}.yaml", "--config", overlay, *flags, *more, "--out", "run")
+
+
+def test_the_tests_below_cover_every_config():
+    assert {name for name in NAMES if "-" not in name} == {*BENCHMARKS, *HOSTS, "demo"}
+
+
+@pytest.mark.parametrize("name", [n for n in NAMES if n.partition("-")[0] in BENCHMARKS])
+def test_dataset_config(name, vit, tmp_path):
+    dataset = name.partition("-")[0]
+    fit(vit, getattr(miniatures, dataset)(tmp_path / "data"), dataset, name)
+    assert len(rows("run")) == metrics("run")["unlabelled"]
+    assert 0 < metrics("run")["all"] <= 100
+    if name == dataset:
+        partco("test", "--ckpt_path", "run/last.ckpt")
+        assert not {row["path"] for row in rows("run")} & {row["path"] for row in rows("run/test")}
+        assert 0 < metrics("run/test")["all"] <= 100
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+@pytest.mark.parametrize("overlay", HOSTS)
+def test_host_trains_and_predicts_from_its_checkpoint(overlay, weight, vit, cub):
+    fit(vit, cub, "cub", overlay, "--partco.weight", weight)
+    assert checkpoint("run")["partco_lightning"]["host"].endswith(f".{HOSTS[overlay]}")
+    assert ("part_loss" in metrics("run")["history"]) == (weight == 1 and overlay != "frozen")
+    if weight:
+        images = cub / "CUB_200_2011" / "images"
+        flags = ["--data.root", images, "--trainer.precision", "32-true"]
+        partco("predict", "--ckpt_path", "run/last.ckpt", *flags)
+        found = {f"CUB_200_2011/images/{row['path']}": row["name"] for row in rows("run/predict")}
+        assert len(found) == 84
+        assert np.mean([found[row["path"]] == row["name"] for row in rows("run")]) > 0.9
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--partco.order both --partco.recipe paper --partco.dim 16 --partco.kmeans torch",
+        "--partco.order second --partco.unsupervised false --model.num_classes 9",
+        "--data.first_view crop --model.entropy_weight 0 --model.teacher_warmup 0.5",
+        "--data.cached_views 0 --data.num_workers 1 --trainer.precision bf16-mixed",
+    ],
+)
+def test_ablation_flags_reach_the_run(flags, vit, cub, tmp_path):
+    fit(vit, cub, "cub", "cub", *flags.split())
+    config = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())
+    config["model"] = config["model"]["init_args"]
+    for flag, value in zip(flags.split()[::2], flags.split()[1::2], strict=True):
+        section, key = flag.removeprefix("--").split(".")
+        assert config[section][key] == yaml.safe_load(value)
+    assert np.isfinite(metrics("run")["history"]["part_loss"]["1"])
+
+
+@pytest.mark.downloads
+def test_the_demo_scores_far_above_chance():
+    partco("fit", "--config", "demo.yaml", "--data.image_size", 112, "--trainer.max_epochs", 10)
+    assert metrics("runs/demo")["all"] > 45  # chance is about 25

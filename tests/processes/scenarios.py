@@ -1,0 +1,108 @@
+"""Runs on every rank, and saves what that rank saw: scenarios.py RANKS VIT CUB PHOTOS OUT"""
+
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from lightning import Callback, seed_everything
+
+from examples import existing
+from partco_lightning import PartCoCallback
+from partco_lightning.data.inputs import TokenCache
+from partco_lightning.distributed import rank
+from partco_lightning.methods import GCD, SelEx, SimGCD
+from tests.support.commands import partco, small
+from tests.support.making import make_data, make_trainer
+
+RANKS, VIT, CUB, PHOTOS, OUT = int(sys.argv[1]), *sys.argv[2:]
+DEVICES = {"devices": RANKS, "strategy": "ddp" if RANKS > 1 else "auto"}
+
+
+class Watch(Callback):
+    def __init__(self):
+        self.seen = {"ids": [], "labels": [], "losses": []}
+
+    def on_train_start(self, trainer, host):
+        head = trainer.callbacks[0].partco.head
+        self.seen["first head"] = torch.nn.utils.parameters_to_vector(head.parameters()).detach()
+
+    def on_train_batch_start(self, trainer, host, batch, _):
+        self.seen["ids"].append(batch[2])
+        self.seen["labels"].append(batch[1])
+
+    def on_before_backward(self, trainer, host, loss):
+        self.seen["losses"].append(loss.item())
+
+    def on_before_optimizer_step(self, trainer, host, optimiser):
+        gradients = [p.grad.flatten() for group in optimiser.param_groups for p in group["params"]]
+        self.seen.setdefault("gradients", torch.cat(gradients))
+
+    def on_train_end(self, trainer, host):
+        head = trainer.callbacks[0].partco.head
+        self.seen["head"] = torch.nn.utils.parameters_to_vector(head.parameters()).detach()
+        self.seen["weights"] = torch.nn.utils.parameters_to_vector(host.parameters()).detach()
+
+
+def fit(host, data, recipe="release", ckpt_path=None, save=None, **options):
+    seed_everything(0)
+    logits = {SimGCD: "prototypes", existing.SimGCD: "head"}.get(type(host))
+    watch = Watch()
+    trainer = make_trainer(
+        PartCoCallback("backbone", logits, recipe=recipe), watch, **DEVICES, **options
+    )
+    trainer.fit(host, data, ckpt_path=ckpt_path)
+    if save:
+        trainer.save_checkpoint(save)
+    return watch.seen
+
+
+def cub(cache="cache", **options):
+    return make_data(CUB, "cub", cache_dir=Path(OUT, cache), **options)
+
+
+def slow_build():
+    """Rank 0 holds a shard for longer than any collective call may wait."""
+    compute, delays = TokenCache.compute, [8]
+
+    def slowly(*args):
+        if rank() == 0 and delays:
+            time.sleep(delays.pop())
+        return compute(*args)
+
+    TokenCache.compute = slowly
+    torch.distributed.barrier()
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=6))
+    time.sleep(rank())
+    return {**fit(SimGCD(backbone=VIT), cub("slow"), max_epochs=4), "slept": not delays}
+
+
+def main():
+    flags = [f"--trainer.{name}={value}" for name, value in DEVICES.items()]
+    flags += ["--data.cache_dir", Path(OUT, "cache"), "--data.dataset", "cub"]
+    partco("fit", *small(VIT, PHOTOS, epochs=1, batch=60), *flags, "--out", Path(OUT, "fit"))
+    resumed = ["--ckpt_path", Path(OUT, "fit", "last.ckpt"), "--trainer.precision", "32-true"]
+    partco("validate", *resumed, *flags)
+    if RANKS == 3:
+        few = Path(OUT).parent / "few"
+        partco("predict", *resumed, *flags[:-2], "--data.root", few)
+        return
+    half = Path(OUT, "half.ckpt")
+    seen = {
+        "release": fit(SimGCD(backbone=VIT), cub(), max_epochs=4),
+        "paper": fit(SimGCD(backbone=VIT), cub(), "paper"),
+        "gcd": fit(GCD(backbone=VIT, head_width=64), cub()),
+        "selex": fit(SelEx(backbone=VIT, head_width=64), cub()),
+    }
+    if RANKS == 2:
+        fit(SimGCD(backbone=VIT), cub(), max_epochs=4, max_steps=6, save=half)
+        seen["resumed"] = fit(SimGCD(backbone=VIT), cub(), max_epochs=4, ckpt_path=half)
+        seen["sparse"] = fit(SimGCD(backbone=VIT), cub(batch_size=2), limit_train_batches=12)
+        seen["foreign"] = fit(existing.SimGCD(), existing.make_loader(batch_size=8), "paper")
+        seen["slow"] = slow_build()
+    torch.save(seen, Path(OUT, f"rank{rank()}.pt"))
+
+
+if __name__ == "__main__":
+    main()
