@@ -54,10 +54,15 @@ class Backbone(nn.Module):
         self.saw_batch, self.passes_before = True, 0
         self._kept: tuple[Tensor, LastBlock | Tensor, Grid] | None = None
 
-    def forward(self, images: Tensor) -> Tensor:
-        """Pixels, (images, 3, height, width), or cached tokens, (images, tokens, dim)."""
+    def forward(self, images: Tensor, tail: Any = None) -> Tensor:
+        """Pixels, (images, 3, height, width), or cached tokens, (images, tokens, dim).
+
+        `tail`, from `freeze`, stands in for the trainable blocks.
+        """
+        if not len(images):  # a rank's share of a very small dataset
+            return self.vit.patch_embed.proj.weight.new_zeros(0, self.dim)
         entering, grid = self._entering(images)
-        blocks, last = self.vit.blocks[self.cut :], None
+        blocks, last = tail or self.vit.blocks[self.cut :], None
         tokens = self._run(blocks[:-1] if self._shortcuts else blocks, entering, grid, self.cut)
         if self._shortcuts:
             last = LastBlock(blocks[-1], tokens)
@@ -66,7 +71,7 @@ class Backbone(nn.Module):
             pooled = self.vit.norm(tokens[:, 0])
         else:
             pooled = self.vit.norm(tokens[:, self.num_prefix_tokens :]).mean(dim=1)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and tail is None:
             self._kept = (entering, last or tokens, grid)
         return self.vit.fc_norm(pooled)
 

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from partco_lightning.clustering import snc
 from partco_lightning.clustering.kmeans import kmeans
+from partco_lightning.clustering.refine import refined_kmeans
+from partco_lightning.clustering.whitening import Whitening
 from partco_lightning.errors import PartCoError
 from partco_lightning.metrics import gcd_accuracy
 from partco_lightning.runtime import full_precision, progress
@@ -50,7 +52,10 @@ def estimate_count(points: Tensor, labels: Tensor, estimator: Estimator = "auto"
     search = {"gcd": _gcd, "cipr": _cipr, "silhouette": _label_free}[estimator]
     with full_precision(points):
         scores = dict(sorted(search(points, labels, len(present)).items()))
-    return Estimate(max(known, max(scores, key=scores.__getitem__)), estimator, scores)
+    best = (
+        _first_near_best(scores) if search is _label_free else max(scores, key=scores.__getitem__)
+    )
+    return Estimate(max(known, best), estimator, scores)
 
 
 def _gcd(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
@@ -99,7 +104,11 @@ def _cipr(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
 
 
 def _label_free(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
-    """The silhouette of semi-supervised k-means: a coarse ladder of counts, then a fine one."""
+    """The silhouette of our own clustering: a coarse ladder of counts, then a fine one.
+
+    Labels help to cluster where there are any, and the score reads none.
+    """
+    points = Whitening(points.shape[1], 2 * known).to(points.device).fit(points, labels)(points)
     silhouette = Silhouette(points, torch.ones_like(labels, dtype=torch.bool))
     most = min(_most(points, known), known + int((labels < 0).sum()))
     fewest = min(max(known, 2), most)
@@ -107,16 +116,22 @@ def _label_free(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
 
     def attempt(k: int) -> None:
         if k not in scores:
-            scores[k] = silhouette(kmeans(points, k, labels, restarts=5, iterations=30).clusters)
+            scores[k] = silhouette(refined_kmeans(points, k, labels, restarts=2, rounds=5).clusters)
 
     for k in progress(_ladder(fewest, most, 1.25), "Estimating K"):
         attempt(k)
-        if k > 8 + 3 * max(scores, key=scores.__getitem__):  # well past the peak
+        if k > 8 + 2 * max(scores, key=scores.__getitem__):  # well past the peak
             break
-    peak = max(scores, key=scores.__getitem__)
+    peak = _first_near_best(scores)
     for k in _ladder(max(fewest, int(peak / 1.25)), min(most, math.ceil(peak * 1.25)), 1.04):
         attempt(k)
     return scores
+
+
+def _first_near_best(scores: dict[int, float]) -> int:
+    """Past the true count the silhouette stays level for a while, so take where that begins."""
+    top = max(scores.values())
+    return min(k for k, score in scores.items() if score >= top - 0.01 * abs(top))
 
 
 class Silhouette:

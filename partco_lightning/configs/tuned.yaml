@@ -1,5 +1,8 @@
+# Overlay: our best recipe, the same for every dataset. Put it after a dataset's config.
 format: 1
 model:
   class_path: partco_lightning.methods.Tuned
   init_args:
+    lr: 0.1
     backbone_lr_scale: 0.1
+    entropy_weight: 1

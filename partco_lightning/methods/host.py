@@ -220,10 +220,14 @@ class Host(LightningModule):
         features, labels = self._by_content(self.features())
         return from_rank_zero(lambda: estimate_count(features, labels, estimator))
 
+    def to_cluster(self) -> tuple[Tensor, Tensor]:
+        """The points and visible labels from which the centres are found."""
+        return self._by_content(self.features())
+
     def update_centres(self) -> None:
         """Cluster the training images, unless the weights are as they were last time."""
         if self.clustering is not None and self._centres_at != self.global_step:
-            points, labels = self._by_content(self.features())
+            points, labels = self.to_cluster()
             arguments = (points, self.record.num_classes, labels, self.clustering, run_seed())
             self.centres.copy_(from_rank_zero(lambda: cluster_centres(*arguments).cpu()))
             self._centres_at = self.global_step

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(count as foreground|no positi
 @pytest.fixture(scope="module")
 def coarse_vit(tmp_path_factory):
     """`discover` shows 224 pixels, so large patches keep it quick."""
-    return write_vit(tmp_path_factory.mktemp("vit"), img_size=224, patch_size=56)
+    return write_vit(tmp_path_factory.mktemp("vit"), img_size=224, patch_size=112, embed_dim=64)
 
 
 def agreement(run):

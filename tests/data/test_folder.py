@@ -60,7 +60,17 @@ def write_odd(kind, path):
 
 @pytest.mark.parametrize(
     "name",
-    ["L.jpg", "P.png", "P.bmp", "CMYK.jpg", "CMYK.tif", "16-bit.png", "16-bit.tif", "float.tif", "rotated.jpg", "rotated.webp", "rotated.tif", "transparent.png", "heic.heic"],
+    [
+        *("L.jpg", "P.png", "P.bmp", "CMYK.jpg", "CMYK.tif", "16-bit.png", "16-bit.tif"),
+        *(
+            "float.tif",
+            "rotated.jpg",
+            "rotated.webp",
+            "rotated.tif",
+            "transparent.png",
+            "heic.heic",
+        ),
+    ],
 )
 def test_kinds_of_image_look_alike(tmp_path, name):
     write_odd(name.partition(".")[0], tmp_path / name)
