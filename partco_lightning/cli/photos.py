@@ -34,12 +34,12 @@ def discover(
         out: Folder for the results. By default a new one in `runs/`.
         labels: A CSV with the columns path and label, which overrides the folders.
         num_classes: Known and new classes together. By default it is estimated.
-        epochs: 0 gives a first answer without training. By default 50.
+        epochs: 0 gives a first answer without training. By default 20.
         backbone: By default DINOv2: the base model on a GPU, the small one on a CPU.
         cache_dir: Where tokens and part maps go. By default the user's cache folder.
         seed: Seeds the training and the clustering.
     """
-    epochs = 50 if epochs is None else epochs
+    epochs = 20 if epochs is None else epochs
     require_range("epochs", epochs, 0, 100_000)
     size = "base" if torch.cuda.is_available() else "small"
     settings = {
