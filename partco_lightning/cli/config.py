@@ -113,7 +113,7 @@ class Setup(LightningCLI):
 
     def resolved(self) -> str:
         """The config as YAML that `--config` reads back to repeat the run, from any folder."""
-        config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         for key in ("out", "ckpt_path", "png"):
             config.pop(key, None)
         config["trainer"]["default_root_dir"] = None

@@ -1,5 +1,7 @@
 """Our recipe: SimGCD trains the features, and a clustering of them gives the answer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -17,9 +19,18 @@ class Tuned(SimGCD):
 
     Training on few images forgets what the pretrained token still knows. The centres are found on
     the mean of the cached views, and an image is then sorted by its centre crop alone.
+
+    Args:
+        backbone_lr_scale: The backbone's rate, as a share of `lr`.
+        entropy_weight: Lower than SimGCD's, because that term pulls classes towards one size.
     """
 
     default_clustering = "refined"
+
+    def __init__(self, backbone_lr_scale: float = 0.1, entropy_weight: float = 0.3, **kwargs: Any):
+        super().__init__(
+            backbone_lr_scale=backbone_lr_scale, entropy_weight=entropy_weight, **kwargs
+        )
 
     def build_heads(self, dim: int, record: Record) -> None:
         super().build_heads(dim, record)
