@@ -59,7 +59,7 @@ class Dinov2(VisionTransformer):
                 module.eps = config.get("layer_norm_eps", 1e-6)
 
     def _pos_embed(self, x: Tensor) -> Tensor:
-        assert self.cls_token is not None
+        assert self.cls_token is not None and self.pos_embed is not None
         table = self.pos_embed[:, 1:].unflatten(1, self.patch_embed.grid_size).permute(0, 3, 1, 2)
         if table.shape[2:] != x.shape[1:3]:
             table = F.interpolate(

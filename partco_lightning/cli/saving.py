@@ -56,7 +56,7 @@ class LastCheckpoint(Checkpoint):
         start = time.monotonic()
         trainer.save_checkpoint(self.path, weights_only=False)
         if trainer.is_global_zero:
-            write_config(self.path.parent, self.config, trainer.lightning_module.record.split)  # type: ignore[union-attr, arg-type]
+            write_config(self.path.parent, self.config, trainer.lightning_module.record.split)  # type: ignore[arg-type]
         self._spent += time.monotonic() - start
 
 

@@ -41,7 +41,7 @@ class ResultWriter(Callback):
             images = pl_module.sort(torch.arange(len(features)), features)
         self._write(trainer, pl_module, "train", images)
 
-    def on_validation_batch_end(self, trainer: Trainer, _: Any, outputs: Any, *__: Any) -> None:  # type: ignore[override]
+    def on_validation_batch_end(self, trainer: Trainer, _: Any, outputs: Any, *__: Any) -> None:
         if trainer.state.fn != "fit":
             self._batches.append(outputs)
 

@@ -22,7 +22,7 @@ def faiss_kmeans(
     clustering.niter, clustering.nredo, clustering.seed = iterations, restarts, seed
     # Left alone, faiss subsamples silently and prints a warning for small clusters.
     clustering.min_points_per_centroid, clustering.max_points_per_centroid = 1, len(points)
-    index = faiss.IndexFlatL2(dim)
+    index: faiss.Index = faiss.IndexFlatL2(dim)
     gpu = gpu_of(points)
     if gpu is not None and faiss.get_num_gpus() > 0:
         # faiss.Kmeans(gpu=True) would take every GPU, the other ranks' too.

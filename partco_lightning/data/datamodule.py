@@ -112,8 +112,8 @@ class GCDDataModule(LightningDataModule):
         if self.trainer is not None:
             module = self.trainer.lightning_module
             for plugin in (module, *self.trainer.callbacks):  # type: ignore[attr-defined]
-                request = plugin.part_request(module) if hasattr(plugin, "part_request") else None
-                if request is not None:
+                ask = getattr(plugin, "part_request", None)
+                if ask is not None and (request := ask(module)) is not None:
                     self.parts = self.build_parts(request)
         self._feeds = {}  # a checkpoint may yet change the weights that their tokens come from
 
@@ -130,7 +130,7 @@ class GCDDataModule(LightningDataModule):
         crops = self.cached_views if feed.cache else 0
         draws = Draws(feed.table, self.batch_size, self.first_view, crops, seed)
         if self.trainer is not None:
-            loop = self.trainer.fit_loop
+            loop: Any = self.trainer.fit_loop
             epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress.current
             draws.resume(epochs.processed, batches.ready if epochs.ready > epochs.processed else 0)
         views = training_views(self.first_view, crops) if self._trains else []

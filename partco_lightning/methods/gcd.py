@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from partco_lightning.clustering.sorting import Clusterer
 from partco_lightning.data.batches import Batch
 from partco_lightning.distributed import gather_views
 from partco_lightning.errors import require_range
@@ -20,7 +21,7 @@ class GCD(Host):
         head_width: Output size of the projection head.
     """
 
-    default_clustering = "semi_supervised"
+    default_clustering: Clusterer | None = "semi_supervised"
     decays_biases = True
 
     def __init__(self, head_width: int = 65_536, **kwargs: Any) -> None:

@@ -290,7 +290,7 @@ class Host(LightningModule):
             return start[1].num_classes, start[1].estimator
         count = count or self.data.table().num_classes or "auto"
         if count != "auto":
-            return count, None
+            return int(count), None
         estimate = self.count_estimate = self.estimate(self.settings.estimator)
         rank_zero_info(f"Estimated {estimate.num_classes} classes ({estimate.estimator}).")
         return estimate.num_classes, estimate.estimator

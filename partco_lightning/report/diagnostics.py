@@ -29,7 +29,8 @@ def diagnose(results: Results, host: Host, split: Split) -> dict[str, bytes]:
     with evaluating(host), feed.machine.autocast():
         attention = host.backbone.attention(host.prompted(pixels))
     pictures["attention"] = sheets.attention_sheet(table, rows, attention)
-    if names := [name for name in ("loss", "part_loss") if name in history]:
+    names: list[str] = [name for name in ("loss", "part_loss") if name in history]
+    if names:
         pictures["losses"] = plots.curves(history, names, "Loss")
     if names := [name for name in ("all", "old", "new") if len(history.get(name, ())) > 1]:
         pictures["accuracy"] = plots.curves(history, names, "Accuracy, %")

@@ -22,7 +22,8 @@ def read_folder(root: Path, labels_file: Path | None = None, sort_all: bool = Fa
     """List `root`. Rows of `labels_file` override the folders; `sort_all` ignores both."""
     if not root.is_dir():
         raise PartCoError(f"{root} is not a folder. Give the folder that holds the photographs.")
-    paths, skipped = [], {}
+    paths = []
+    skipped: dict[str, str] = {}
     for path in _walk(root, skipped):
         if path.lower().endswith(SUFFIXES):
             paths.append(path)
