@@ -128,6 +128,13 @@ def test_a_spreadsheets_csv_gives_the_clean_result(photos, tmp_path, content):
     assert with_labels(photos, tmp_path, content) == labels_of(read_folder(photos)) | changes
 
 
+def test_names_that_look_alike_are_one_class(photos, tmp_path):
+    spellings = ["grey heron", "grey\N{NO-BREAK SPACE}heron", "grey  heron"]
+    content = "".join(f"unlabelled/4_{at}.png,{name}\n" for at, name in enumerate(spellings))
+    labels = with_labels(photos, tmp_path, "path,label\n" + content)
+    assert {labels[f"unlabelled/4_{at}.png"] for at in range(3)} == {"grey heron"}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -68,9 +68,14 @@ def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def _name(text: str) -> str:
+    """Spaces of another kind or number look the same, and must not make a second class."""
+    return " ".join(_composed(text).split())
+
+
 def _class_of(path: str) -> str:
     top, slash, _ = path.partition("/")
-    return _composed(top).strip() if slash and top.lower() not in _UNLABELLED else ""
+    return _name(top) if slash and top.lower() not in _UNLABELLED else ""
 
 
 def _listed(file: Path, root: Path, paths: list[str]) -> dict[int, str]:
@@ -79,7 +84,7 @@ def _listed(file: Path, root: Path, paths: list[str]) -> dict[int, str]:
     prefixes = ("", f"{root.as_posix()}/", f"{root.resolve().as_posix()}/", f"{root.name}/")
     given: dict[int, tuple[int, str]] = {}
     for number, written, label in read_labels(file):
-        path, label = _composed(posixpath.normpath(written.replace("\\", "/"))), _composed(label)
+        path, label = _composed(posixpath.normpath(written.replace("\\", "/"))), _name(label)
         spellings = [_composed(written), *(path.removeprefix(_composed(p)) for p in prefixes)]
         row = next((row_of[spelling] for spelling in spellings if spelling in row_of), None)
         if row is None:

@@ -69,7 +69,7 @@ function card(c) {
   const nearest = c.nearest === null || c.known ? undefined : review.resolve(c.nearest);
   const name = make("input", { value: c.name, className: "name", ariaLabel: "Name of the class" });
   name.onchange = () => {
-    const typed = name.value.trim().normalize();
+    const typed = name.value.trim().normalize().replace(/\s+/g, " ");
     if (typed) change("name", c.id, typed);
     else name.value = c.name;
   };
