@@ -15,6 +15,7 @@ from partco_lightning.runtime import full_precision
 Order = Literal["first", "second", "both"]
 KMeansLibrary = Literal["faiss", "torch"]
 
+_LEAST_COSINE = 0.8
 _MOST_PARTS = 10
 _MOST_POINTS = 20_000
 _SAMPLE_SIZES = (24, 256)
@@ -117,13 +118,18 @@ def _foreground(tokens: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
     """Threshold the centred first component, scaled to [0, 1] over the sample.
 
     Read literally (uncentred, unscaled) the paper's threshold leaves no foreground.
+
+    Objects lie away from the border, so the component should point from the mean token to the mean
+    of the images' middles. Where it does not, it tells backgrounds apart, such as water from
+    leaves, and that difference of means stands in for it.
     """
     direction = principal_axes(tokens.flatten(0, 2), 1)[:, 0]
+    if margin := min(2, (min(tokens.shape[1:3]) - 1) // 2):
+        middle = tokens[:, margin:-margin, margin:-margin]
+        inwards = F.normalize(middle.mean(dim=(0, 1, 2)) - tokens.mean(dim=(0, 1, 2)), dim=0)
+        cosine = direction @ inwards
+        direction = direction * cosine.sign() if cosine.abs() >= _LEAST_COSINE else inwards
     scores = tokens @ direction
-    margin = min(2, (min(scores.shape[1:]) - 1) // 2)
-    middle = scores[:, margin : scores.shape[1] - margin, margin : scores.shape[2] - margin]
-    if middle.mean() < scores.mean():  # objects lie away from the border
-        direction, scores = -direction, -scores
     return direction, scores.min() + threshold * (scores.max() - scores.min())
 
 

@@ -41,6 +41,13 @@ def test_the_sign_of_the_first_component_does_not_matter(monkeypatch):
     assert torch.equal(Labeller.fit(tokens, LabellerSettings())(tokens) > 0, before > 0)
 
 
+def test_backgrounds_that_differ_more_than_the_object_stay_background():
+    tokens, parts = planted()
+    tokens[..., 9] += 30 * (parts == 0) * (torch.arange(24) % 2 * 2 - 1)[:, None, None]
+    assert module.principal_axes(tokens.flatten(0, 2), 1).abs().argmax() == 9
+    assert torch.equal(Labeller.fit(tokens, LabellerSettings())(tokens)[:, 0] > 0, parts > 0)
+
+
 def test_a_map_does_not_depend_on_its_batch():
     tokens, _ = planted()
     labeller = Labeller.fit(tokens, LabellerSettings())
