@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -63,19 +64,19 @@ def cub(cache="cache", **options):
 
 
 def slow_build():
-    """Rank 0 holds a shard for longer than any collective call may wait."""
-    compute, delays = TokenCache.compute, [8]
+    """The first rank to claim a shard holds it for longer than any collective call may wait."""
+    compute, slept = TokenCache.compute, []
 
     def slowly(*args):
-        if rank() == 0 and delays:
-            time.sleep(delays.pop())
+        with suppress(FileExistsError):
+            Path(OUT, "first").mkdir()
+            slept.append(time.sleep(8))
         return compute(*args)
 
     TokenCache.compute = slowly
     torch.distributed.barrier()
     torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=6))
-    time.sleep(rank())
-    return {**fit(SimGCD(backbone=VIT), cub("slow"), max_epochs=4), "slept": not delays}
+    return {**fit(SimGCD(backbone=VIT), cub("slow"), max_epochs=4), "slept": len(slept)}
 
 
 def main():

@@ -47,7 +47,7 @@ def test_a_run_stopped_halfway_resumes_to_the_same_weights(seen):
 
 
 def test_a_build_slower_than_the_groups_timeout(seen):
-    assert seen[1]["slow"]["slept"]
+    assert seen[1]["slow"]["slept"] + seen[2]["slow"]["slept"] == 1
     assert torch.equal(seen[2]["slow"]["weights"], seen[2]["release"]["weights"])
 
 
