@@ -1,4 +1,4 @@
-# Overlay: our best recipe, the same for every dataset. Put it after a dataset's config.
+# Overlay: our own recipe, the same for every dataset. Put it after a dataset's config.
 format: 1
 model:
   class_path: partco_lightning.methods.Tuned
