@@ -5,4 +5,4 @@ model:
   init_args:
     lr: 0.1
     backbone_lr_scale: 0.1
-    entropy_weight: 0.3
+    entropy_weight: 1

@@ -22,15 +22,12 @@ class Tuned(SimGCD):
 
     Args:
         backbone_lr_scale: The backbone's rate, as a share of `lr`.
-        entropy_weight: Lower than SimGCD's, because that term pulls classes towards one size.
     """
 
     default_clustering = "refined"
 
-    def __init__(self, backbone_lr_scale: float = 0.1, entropy_weight: float = 0.3, **kwargs: Any):
-        super().__init__(
-            backbone_lr_scale=backbone_lr_scale, entropy_weight=entropy_weight, **kwargs
-        )
+    def __init__(self, backbone_lr_scale: float = 0.1, **kwargs: Any):
+        super().__init__(backbone_lr_scale=backbone_lr_scale, **kwargs)
 
     def build_heads(self, dim: int, record: Record) -> None:
         super().build_heads(dim, record)
