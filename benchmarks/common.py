@@ -4,12 +4,13 @@ import json
 import logging
 import platform
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
 from lightning import Callback, Trainer
-from PIL import Image
+from PIL import Image, ImageChops
 from safetensors.torch import save_file
 from timm import create_model
 
@@ -46,17 +47,31 @@ def attached(dataset: str, root: Path, backbone: str) -> tuple[GCDDataModule, Ba
 
 
 def write_photos(folder: Path, labelled: int, unlabelled: int, classes: int, size=(500, 375)):
-    """JPEGs in the layout of `partco discover`. A class is a pattern in the image's middle."""
-    rng = np.random.default_rng(0)
-    patterns = rng.integers(0, 256, (classes, 4, 4, 3))
-    for index in range(labelled + unlabelled):
+    """JPEGs in the layout of `partco discover`. A class is a pattern in the image's middle.
+
+    Grain makes them as large and as slow to decode as photographs.
+    """
+    patterns = np.random.default_rng(0).integers(0, 256, (classes, 4, 4, 3))
+    grain = Image.effect_noise(size, 14).convert("RGB")
+
+    def write(index: int) -> None:
+        rng = np.random.default_rng([1, index])
         label = index % (classes // 2 if index < labelled else classes)
         blotches = rng.integers(100, 140, (8, 8, 3))
         blotches[2:6, 2:6] = patterns[label] + rng.integers(-20, 20, (4, 4, 3))
         image = Image.fromarray(blotches.clip(0, 255).astype(np.uint8)).resize(size)
         home = folder / (f"class{label}" if index < labelled else "unlabelled")
         home.mkdir(parents=True, exist_ok=True)
-        image.save(home / f"{index}.jpg", quality=90)
+        ImageChops.add(image, grain, offset=-128).save(home / f"{index}.jpg", quality=90)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, range(labelled + unlabelled)))
+
+
+def backbone_named(name: str, work: Path) -> str:
+    """`name`, or for `random-small` and `random-base` an untrained ViT of DINOv2's shape."""
+    shapes = {"random-small": {}, "random-base": {"embed_dim": 768, "num_heads": 12}}
+    return write_random_vit(work / "vit", **shapes[name]) if name in shapes else name
 
 
 def write_random_vit(folder: Path, **shape: int) -> str:

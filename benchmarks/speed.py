@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import DEVICE, PRECISION, machine_name, quiet_trainer, write_photos
+from common import DEVICE, PRECISION, backbone_named, machine_name, quiet_trainer, write_photos
 from lightning import Callback
 
 from partco_lightning import GCDDataModule, PartCoCallback
@@ -27,6 +27,9 @@ from partco_lightning.parts import recipes
 from partco_lightning.parts.heads import ReleaseHead
 
 IMAGES, CLASSES, PARTS, SIZE = 128, 200, 4, 224
+TOGETHER = (
+    16 if DEVICE == "cuda" else 1
+)  # steps in one timing, since a GPU's workers deliver in bursts
 
 
 def quarter_maps(images: int, side: int) -> torch.Tensor:
@@ -117,8 +120,9 @@ class Clock(Callback):
     def __init__(self) -> None:
         self.ends = []
 
-    def on_train_batch_end(self, *_) -> None:
-        self.ends.append(now())
+    def on_train_batch_end(self, trainer, *_) -> None:
+        if trainer.global_step % TOGETHER == 0:
+            self.ends.append(now() / TOGETHER)
 
 
 def our_step(backbone, work: Path, precision, crops, steps, callbacks=()) -> float:
@@ -126,7 +130,7 @@ def our_step(backbone, work: Path, precision, crops, steps, callbacks=()) -> flo
     data = HardestBatches("folder", work / "photos", cache_dir=work / "cache", cached_views=crops)
     clock = Clock()
     partco = PartCoCallback("backbone", "prototypes")
-    quiet_trainer(partco, clock, *callbacks, precision=precision, max_steps=steps).fit(
+    quiet_trainer(partco, clock, *callbacks, precision=precision, max_steps=steps * TOGETHER).fit(
         SimGCD(backbone=backbone, num_classes=CLASSES, lr=0.01), datamodule=data
     )
     return float(torch.tensor(clock.ends, dtype=torch.float64)[steps // 4 :].diff().quantile(0.5))
@@ -162,7 +166,7 @@ def multiply_rate(dtype: torch.dtype) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--backbone", default="facebook/dinov2-small")
+    parser.add_argument("--backbone", default="facebook/dinov2-small", help="or random-base")
     parser.add_argument("--json", type=Path, help="write the figures to this file")
     options = parser.parse_args()
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does, and for all paths
@@ -171,20 +175,21 @@ def main() -> None:
 
     def note(name: str, value: float) -> None:
         figures[name] = value
-        print(f"{name:24}{value:10.3f}", flush=True)
+        print(f"{name:24}{value:12.4f}", flush=True)
 
-    note("baseline_s", baseline(options.backbone, repeats=3))
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
+        backbone = backbone_named(options.backbone, work)
+        note("baseline_s", baseline(backbone, repeats=3))
         write_photos(work / "photos", IMAGES, 1, 64)
         for name, crops, steps in (("streaming", 0, 5), ("cached", 2, 40)):
-            note(f"{name}_s", our_step(options.backbone, work, best, crops, steps))
+            note(f"{name}_s", our_step(backbone, work, best, crops, steps))
             same = figures[f"{name}_s"] if best == "32-true" else None
             note(
                 f"{name}_float32_s",
-                same or our_step(options.backbone, work, "32-true", crops, steps),
+                same or our_step(backbone, work, "32-true", crops, steps),
             )
-    flops, rate = necessary_flops(Backbone(options.backbone)), multiply_rate(dtype)
+        flops, rate = necessary_flops(Backbone(backbone)), multiply_rate(dtype)
     note("necessary_gflop", flops / 1e9)
     note("multiply_gflops", rate / 1e9)
     note("floor_s", flops / rate)

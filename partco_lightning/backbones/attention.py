@@ -35,7 +35,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
     query, key, value = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (query, key, value))
     if fusing_is_slow(query):
         # Centring changes no weight, and keeps the scores small enough for 8 bits.
-        key = (key - key.detach().mean(dim=2, keepdim=True)).contiguous()
+        key = key.contiguous()
+        key = key - key.detach().mean(dim=2, keepdim=True)
         attended = (query @ key.mT).softmax(dim=-1) @ value
     else:
         attended = F.scaled_dot_product_attention(query, key, value, scale=1.0)

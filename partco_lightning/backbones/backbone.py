@@ -54,14 +54,18 @@ class Backbone(nn.Module):
         self.saw_batch, self.passes_before = True, 0
         self._kept: tuple[Tensor, LastBlock | Tensor, Grid] | None = None
 
-    def forward(self, images: Tensor, tail: Any = None) -> Tensor:
-        """Pixels, (images, 3, height, width), or cached tokens, (images, tokens, dim).
+    def forward(self, images: Tensor) -> Tensor:
+        """Pixels, (images, 3, height, width), or cached tokens, (images, tokens, dim)."""
+        return self.class_tokens(images, None)[0]
 
-        `tail`, from `freeze`, stands in for the trainable blocks.
-        """
+    def class_tokens(self, images: Tensor, *tails: nn.Module | None) -> list[Tensor]:
+        """`forward` for each of `tails`: a copy from `freeze`, or None for the trainable blocks."""
         if not len(images):  # a rank's share of a very small dataset
-            return self.vit.patch_embed.proj.weight.new_zeros(0, self.dim)
+            return [self.vit.patch_embed.proj.weight.new_zeros(0, self.dim) for _ in tails]
         entering, grid = self._entering(images)
+        return [self._pooled(tail, entering, grid) for tail in tails]
+
+    def _pooled(self, tail: Any, entering: Tensor, grid: Grid) -> Tensor:
         blocks, last = tail or self.vit.blocks[self.cut :], None
         tokens = self._run(blocks[:-1] if self._shortcuts else blocks, entering, grid, self.cut)
         if self._shortcuts:

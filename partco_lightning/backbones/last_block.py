@@ -14,7 +14,10 @@ from torch import Tensor
 from torch.func import functional_call
 
 from partco_lightning.backbones.attention import attend
-from partco_lightning.runtime import product_dtype
+from partco_lightning.queueing import take
+from partco_lightning.runtime import full_precision, product_dtype
+
+_GPU_QUERIES = 32
 
 
 def chunk_size(images: Tensor) -> int:
@@ -40,10 +43,11 @@ class LastBlock:
         self.chunk = chunk_size(tokens)
         # The norm computes in float32 whatever it reads, so 16-bit products need no wider copy.
         read_as = tokens.dtype if self.dtype.itemsize == 2 else self.dtype
-        self.standard = [
-            F.layer_norm(some.to(read_as), some.shape[-1:], eps=norm.eps).to(self.dtype)
-            for some in tokens.split(self.chunk)
-        ]
+        with full_precision(tokens):
+            self.standard = [
+                self._cast(F.layer_norm(some.to(read_as), some.shape[-1:], eps=norm.eps))
+                for some in tokens.split(self.chunk)
+            ]
 
     def class_token(self) -> Tensor:
         """The output for token 0, (images, dim), with no per-token projection.
@@ -62,36 +66,41 @@ class LastBlock:
         return self._finish(self.tokens[:, 0].to(self.block.norm1.weight.dtype), attended)
 
     def chosen_tokens(self, rows: Tensor, mask: Tensor) -> Tensor:
-        """The output at `tokens[rows][mask]`, (chosen, dim).
+        """The output at `tokens[rows][mask]`, (chosen, dim). Both indices are on the CPU.
 
         Images go through in groups with like numbers of queries, so little padding is needed.
         """
-        length, listed = mask.shape[1], rows.tolist()
-        counts, order = (column.cpu() for column in mask.sum(dim=1).sort(stable=True))
-        chosen_first = (~mask).to(torch.uint8).argsort(dim=1, stable=True)
-        attended, places = [], []
-        for group, some in zip(order.split(self.chunk), counts.split(self.chunk), strict=True):
-            standard = self._standard_of([listed[at] for at in group.tolist()])
-            patches = chosen_first[group, : int(some[-1])]
-            starts = torch.arange(len(group), device=mask.device)[:, None] * length
-            asking = standard.flatten(0, 1).index_select(0, (starts + patches).flatten())
-            answers = self._attend(asking.unflatten(0, patches.shape), standard)
-            attended.append(answers.flatten(0, 1))
-            places.append((group.to(mask.device)[:, None] * length + patches).flatten())
+        length, counts = mask.shape[1], mask.sum(dim=1)
         image, token = mask.nonzero(as_tuple=True)
-        padded = torch.cat(places)
-        found_at = padded.new_empty(mask.numel())
-        found_at[padded] = torch.arange(len(padded), device=mask.device)
-        wanted = torch.cat(attended).index_select(0, found_at[image * length + token])
-        inputs = self.tokens.flatten(0, 1).index_select(0, rows[image] * length + token)
+        number = torch.arange(len(image)) - (counts.cumsum(0) - counts)[image]
+        # A GPU's libraries plan anew for each shape, so it is shown few.
+        step = 1 if self.tokens.is_cpu else _GPU_QUERIES
+        widths = (counts + step - 1) // step * step
+        patches = torch.zeros(len(mask), int(widths.max()), dtype=torch.long)
+        patches[image, number] = token
+        attended, starts, done = [], torch.empty_like(counts), 0
+        for group in counts.argsort(stable=True).split(self.chunk):
+            width, places = int(widths[group[-1]]), torch.arange(len(group))
+            standard = self._standard_of(rows[group])
+            asked = places[:, None] * length + patches[group, :width]
+            asking = take(standard.flatten(0, 1), asked.flatten()).unflatten(0, asked.shape)
+            attended.append(self._attend(asking, standard).flatten(0, 1))
+            starts[group], done = done + places * width, done + asked.numel()
+        wanted = take(torch.cat(attended), starts[image] + number)
+        inputs = take(self.tokens.flatten(0, 1), rows[image] * length + token)
         pieces = zip(*(x.split(self.chunk * length) for x in (inputs, wanted)), strict=True)
         cached = inputs.dtype == torch.half
-        return torch.cat([self._finish(x.to(self.dtype) if cached else x, y) for x, y in pieces])
+        return torch.cat([self._finish(self._cast(x) if cached else x, y) for x, y in pieces])
 
-    def _standard_of(self, rows: list[int]) -> Tensor:
+    def _cast(self, x: Tensor) -> Tensor:
+        """A CPU goes from one 16-bit format to the other twice as fast by way of float32."""
+        return (x.float() if x.is_cpu and x.dtype == torch.half else x).to(self.dtype)
+
+    def _standard_of(self, rows: Tensor) -> Tensor:
         if len(self.standard) == 1:
-            return self.standard[0][rows]
-        return torch.stack([self.standard[row // self.chunk][row % self.chunk] for row in rows])
+            return take(self.standard[0], rows)
+        places = (divmod(row, self.chunk) for row in rows.tolist())
+        return torch.stack([self.standard[piece][row] for piece, row in places])
 
     def _attend(self, asking: Tensor, standard: Tensor) -> Tensor:
         query = F.linear(asking, self.query, self.query_bias)

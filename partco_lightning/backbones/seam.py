@@ -14,7 +14,7 @@ class PatchSource(Protocol):
 
     Which patches the loss needs is known only after the host's step, from its logits. So a
     source keeps what it needs of the forward pass, and is asked afterwards. `rows` index the
-    images of the first view.
+    images of the first view. They and `mask` are on the CPU.
 
     Attributes:
         dim: Width of a token.

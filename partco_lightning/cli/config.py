@@ -34,7 +34,7 @@ _TRAINER_DEFAULTS = {
 # What a checkpoint's own config does not restore: it may be on another machine by now.
 _OF_THE_MACHINE = (
     *("accelerator", "strategy", "devices", "num_nodes", "default_root_dir", "profiler"),
-    *("max_steps", "max_time", "download", "num_workers", "part_features"),
+    *("max_steps", "max_time", "download", "num_workers", "tokens_on_device", "part_features"),
 )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
 from partco_lightning.data.images import CENTRE, MIRROR, WHOLE, View
-from partco_lightning.data.inputs import Pixels, Tokens
+from partco_lightning.data.inputs import Inputs
 from partco_lightning.data.table import Table
 from partco_lightning.distributed import rank, world_size
 from partco_lightning.runtime import derive_seed
@@ -29,6 +29,7 @@ class Batch:
         labels: -1 where hidden.
         ids: Rows of the dataset.
         part_maps: Stored maps of the first view, (images, 2 orders, rows, columns), or None.
+            They stay on the CPU, where the step works out its shapes.
     """
 
     images: Tensor
@@ -46,13 +47,16 @@ class Batch:
         return tuple(self)[index]
 
     def to(self, *args: Any, **kwargs: Any) -> "Batch":
-        return replace(self, **{k: v.to(*args, **kwargs) for k, v in self._tensors().items()})
+        def move(values: Tensor) -> Tensor:
+            return values.to(*args, **{"non_blocking": values.is_pinned(), **kwargs})
+
+        return replace(self, **{name: move(values) for name, values in self._tensors().items()})
 
     def pin_memory(self) -> "Batch":
-        return replace(self, **{k: v.pin_memory() for k, v in self._tensors().items()})
+        return replace(self, **{k: v.pin_memory() for k, v in self._tensors().items() if v.is_cpu})
 
     def _tensors(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        return {"images": self.images, "labels": self.labels, "ids": self.ids}
 
 
 class Request(NamedTuple):
@@ -139,7 +143,7 @@ class Batches(Dataset[Any]):
     `classes` are the labels, except in the loaders that feed the metric.
     """
 
-    inputs: Pixels | Tokens
+    inputs: Inputs
     classes: np.ndarray
     part_maps: Tensor | None = None
 

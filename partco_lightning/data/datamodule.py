@@ -39,6 +39,7 @@ class GCDDataModule(LightningDataModule):
         cache_dir: Where tokens and part maps go. By default the user's cache folder.
         cached_views: Random crops cached per image. 0 streams fresh crops.
         cache_budget_gb: Stream if the tokens would take more, or over half the free disk.
+        tokens_on_device: Keep the tokens in a GPU's memory, if they fit 60% of what is free.
         first_view: `whole` is PartCo's whole image, `crop` is SimGCD's random crop.
         image_size: Side of a view in pixels.
         download: Allow a download into `root`. The default root needs no permission.
@@ -62,6 +63,7 @@ class GCDDataModule(LightningDataModule):
         cache_dir: str | Path | None = None,
         cached_views: int = 2,
         cache_budget_gb: float = 32.0,
+        tokens_on_device: bool = True,
         first_view: FirstView = "whole",
         image_size: int = 224,
         download: bool = False,
@@ -90,6 +92,7 @@ class GCDDataModule(LightningDataModule):
         self.cache_dir = _path(cache_dir) or platformdirs.user_cache_path("partco")
         self.batch_size, self.num_workers, self.seed = batch_size, num_workers, seed
         self.cached_views, self.cache_budget_gb = cached_views, cache_budget_gb
+        self.tokens_on_device = tokens_on_device
         self.first_view, self.image_size, self.holdout = first_view, image_size, holdout
         self.parts: PartMaps | None = None
         self._labels_file, self._png_folder = _path(labels), _path(part_maps)
@@ -134,6 +137,8 @@ class GCDDataModule(LightningDataModule):
             epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress.current
             draws.resume(epochs.processed, batches.ready if epochs.ready > epochs.processed else 0)
         views = training_views(self.first_view, crops) if self._trains else []
+        if self._trains and self.tokens_on_device:
+            feed.hold_on_device(self.views)
         maps = self.parts.maps if self.parts and self.first_view == "whole" else None
         return feed.loader(draws, views, feed.table.labels, maps)
 

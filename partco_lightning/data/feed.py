@@ -13,11 +13,13 @@ from torch.utils.data import DataLoader
 from partco_lightning.backbones import Backbone
 from partco_lightning.data.batches import Batches, Draws, FirstView, Sweep
 from partco_lightning.data.images import CENTRE, MIRROR, WHOLE, View
-from partco_lightning.data.inputs import Machine, Pixels, TokenCache, Tokens
+from partco_lightning.data.inputs import HeldTokens, Inputs, Machine, Pixels, TokenCache, Tokens
 from partco_lightning.data.table import Table
 from partco_lightning.distributed import gather
 from partco_lightning.errors import warn
 from partco_lightning.runtime import progress
+
+_HELD_SHARE = 0.6
 
 
 def training_views(first_view: FirstView, crops: int) -> list[View]:
@@ -33,6 +35,7 @@ class Feed:
     workers: int
     cache: TokenCache | None = None
     _built: dict[tuple[View, ...], Tokens] = field(default_factory=dict)
+    _held: HeldTokens | None = None
 
     @property
     def table(self) -> Table:
@@ -50,10 +53,23 @@ class Feed:
         else:
             self.cache = cache
 
-    def inputs(self, views: Sequence[View]) -> Pixels | Tokens:
+    def hold_on_device(self, views: Sequence[View]) -> None:
+        """Keep the tokens of those views in a GPU's memory, if that leaves room for training."""
+        device = self.machine.device
+        if self.cache is None or self._held is not None or device.type != "cuda":
+            return
+        tokens = self.cache.build(views)
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info(device)
+        if len(views) * len(self.table) * self.cache.row_bytes <= _HELD_SHARE * free:
+            self._held = HeldTokens(tokens)
+
+    def inputs(self, views: Sequence[View]) -> Inputs:
         """A source of those views. Cached ones are built when they are first needed."""
         if self.cache is None:
             return self.pixels
+        if self._held is not None and set(views) <= set(self._held.first_row):
+            return self._held
         if tuple(views) not in self._built:
             self._built[tuple(views)] = self.cache.build(views)
         return self._built[tuple(views)]
@@ -65,14 +81,17 @@ class Feed:
         classes: np.ndarray,
         part_maps: Tensor | None = None,
     ) -> DataLoader[Any]:
+        inputs = self.inputs(views)
+        # A `Batch` pins only what is on the CPU, but torch would try to pin all of a sweep's tuple.
+        pins = not (inputs is self._held and isinstance(requests, Sweep))
         return DataLoader(
-            Batches(self.inputs(views), classes, part_maps),
+            Batches(inputs, classes, part_maps),
             batch_size=None,
             sampler=requests,
             collate_fn=_unchanged,
             # Copying tokens out of a worker costs more than reading them here.
             num_workers=0 if self.cache else self.workers,
-            pin_memory=self.machine.device.type == "cuda",
+            pin_memory=self.machine.device.type == "cuda" and pins,
             generator=torch.Generator(),  # or each pass would advance the global one
         )
 

@@ -14,6 +14,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
 from partco_lightning.data.table import ImageSource
+from partco_lightning.queueing import send
 from partco_lightning.runtime import derive_seed
 
 MAX_PIXELS = 150_000_000
@@ -96,8 +97,8 @@ class Renderer:
         resized = image.resize((self.size, self.size), Image.Resampling.BICUBIC, box)
         return ImageOps.mirror(resized) if flip else resized
 
-    def pixels(self, image: Image.Image, view: View, key: str = "") -> Tensor:
-        """Normalised, (3, size, size)."""
-        values = np.asarray(self.picture(image, view, key), dtype=np.float32) / 255
-        values = (values - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
-        return torch.from_numpy(values).permute(2, 0, 1)
+    def normalise(self, pictures: Tensor) -> Tensor:
+        """8-bit pictures, (..., size, size, 3), to a backbone's input, (..., 3, size, size)."""
+        mean, std = send(torch.tensor([self.mean, self.std]), pictures.device)[..., None, None]
+        values = pictures.movedim(-1, -3).contiguous().float()
+        return values.div_(255).sub_(mean).div_(std)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 import torch
@@ -14,11 +16,14 @@ from torch import Tensor
 
 from partco_lightning.backbones import Backbone
 from partco_lightning.data.images import Renderer, View
-from partco_lightning.data.store import Store
+from partco_lightning.data.store import SHARD_IMAGES, Store
 from partco_lightning.data.table import Table
 from partco_lightning.errors import PartCoError
 from partco_lightning.files import fingerprint
-from partco_lightning.runtime import evaluating
+from partco_lightning.queueing import take
+from partco_lightning.runtime import evaluating, progress
+
+_GPU_SHARDS_AT_ONCE = 4  # decoding, computing and writing then overlap
 
 
 @dataclass(frozen=True)
@@ -46,36 +51,67 @@ class Pixels:
 
     def read(self, rows: Sequence[int], *views: Sequence[View]) -> Tensor:
         """(len(views), len(rows), 3, size, size): each of `views` holds one view for each row."""
-        size = self.renderer.size
-        pixels = torch.empty(len(views), len(rows), 3, size, size)
+        return self.renderer.normalise(self.pictures(rows, *views))
 
-        def render(at: int) -> list[Tensor]:
+    def pictures(self, rows: Sequence[int], *views: Sequence[View]) -> Tensor:
+        """The same in 8 bits, (len(views), len(rows), size, size, 3)."""
+        size = self.renderer.size
+        pictures = np.empty((len(views), len(rows), size, size, 3), np.uint8)
+
+        def render(at: int) -> None:
             image, key = self.renderer.open(self.table.images[rows[at]]), self.table.keys[rows[at]]
-            return [self.renderer.pixels(image, chosen[at], key) for chosen in views]
+            for which, chosen in enumerate(views):
+                pictures[which, at] = self.renderer.picture(image, chosen[at], key)
 
         in_worker = torch.utils.data.get_worker_info() is not None
         with ThreadPoolExecutor(1 if in_worker else None) as pool:
-            for at, rendered in enumerate(pool.map(render, range(len(rows)))):
-                torch.stack(rendered, out=pixels[:, at])
-        return pixels
+            list(pool.map(render, range(len(rows))))
+        return torch.from_numpy(pictures)
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """Reads built views from the cache."""
+    """Reads built views from the cache, for `device`."""
 
     keys: Sequence[str]
     stores: dict[View, Store]
     shape: tuple[int, int]
+    device: torch.device
 
     def read(self, rows: Sequence[int], *views: Sequence[View]) -> Tensor:
         """(len(views), len(rows), tokens, dim) in float16."""
-        # NumPy asks for huge pages, which makes a fresh batch four times quicker to fill.
-        tokens = torch.from_numpy(np.empty((len(views), len(rows), *self.shape), np.float16))
+        shape = (len(views), len(rows), *self.shape)
+        if self.device.type == "cuda":
+            tokens = torch.empty(shape, dtype=torch.half, pin_memory=True)
+        else:  # NumPy asks for huge pages, which makes a fresh batch four times quicker to fill
+            tokens = torch.from_numpy(np.empty(shape, np.float16))
         for which, chosen in enumerate(views):
             for at, (row, view) in enumerate(zip(rows, chosen, strict=True)):
                 tokens[which, at] = self.stores[view][self.keys[row]]
         return tokens
+
+
+class HeldTokens:
+    """`Tokens`, copied once into their GPU's memory."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        count = len(tokens.keys)
+        self.first_row = {view: at * count for at, view in enumerate(tokens.stores)}
+        shape = (len(self.first_row) * count, *tokens.shape)
+        self.rows = torch.empty(shape, dtype=torch.half, device=tokens.device)
+        pieces = product(self.first_row.items(), range(0, count, SHARD_IMAGES))
+        for (view, first), start in progress(list(pieces), "Loading tokens"):
+            rows = range(start, min(start + SHARD_IMAGES, count))
+            some = tokens.read(rows, [view] * len(rows))[0]
+            self.rows[first + rows.start : first + rows.stop].copy_(some, non_blocking=True)
+
+    def read(self, rows: Sequence[int], *views: Sequence[View]) -> Tensor:
+        firsts = [[self.first_row[view] for view in chosen] for chosen in views]
+        places = torch.from_numpy(np.array(firsts, np.int64) + np.array(rows, np.int64))
+        return take(self.rows, places.flatten()).unflatten(0, places.shape)
+
+
+Inputs = Pixels | Tokens | HeldTokens
 
 
 class TokenCache:
@@ -89,6 +125,7 @@ class TokenCache:
         self.row_bytes = 2 * self.shape[0] * self.shape[1]
         self.name = fingerprint(backbone.prefix_fingerprint(), size, machine.precision)
         self._stores: dict[View, Store] = {}
+        self._computing = Lock()
 
     def store(self, view: View) -> Store:
         if view not in self._stores:
@@ -116,17 +153,22 @@ class TokenCache:
         """Build what is missing of those views."""
         keys = self.pixels.table.keys
         row_of = {key: row for row, key in enumerate(keys)}
+        at_once = _GPU_SHARDS_AT_ONCE if self.machine.device.type == "cuda" else 1
         for view in views:
 
             def compute(some: list[str], view: View = view) -> Tensor:
                 return self.compute([row_of[key] for key in some], view)
 
-            self.store(view).fill(keys, compute, f"Caching tokens ({view})")
-        return Tokens(keys, {view: self.store(view) for view in views}, self.shape)
+            self.store(view).fill(keys, compute, f"Caching tokens ({view})", at_once)
+        stores = {view: self.store(view) for view in views}
+        return Tokens(keys, stores, self.shape, self.machine.device)
 
     def compute(self, rows: Sequence[int], view: View) -> Tensor:
-        pixels = self.pixels.read(rows, [view] * len(rows))[0].to(self.machine.device)
-        with evaluating(self.backbone), self.machine.autocast():
+        pictures, device = self.pixels.pictures(rows, [view] * len(rows))[0], self.machine.device
+        # A new thread starts on GPU 0, which may be another rank's.
+        on_device = torch.cuda.device(device if device.type == "cuda" else -1)
+        with self._computing, on_device, evaluating(self.backbone), self.machine.autocast():
+            pixels = self.pixels.renderer.normalise(pictures.to(device))
             tokens = self.backbone.prefix(pixels).half()
         if not tokens.isfinite().all():
             raise PartCoError(

@@ -1,7 +1,11 @@
 """One tensor per image on disk, in memory-mapped shards that several processes build together."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +21,8 @@ from partco_lightning.runtime import progress
 FORMAT = "1"
 KEY_BYTES = 12
 SHARD_IMAGES = 128
+
+Compute = Callable[[list[str]], Tensor]
 
 
 def lock_for(path: Path) -> BaseFileLock:
@@ -68,33 +74,37 @@ class Store:
         shard, row = self._rows[key]
         return shard[row]
 
-    def fill(self, keys: Iterable[str], compute: Callable[[list[str]], Tensor], what: str) -> None:
-        """Compute and store the missing rows.
+    def fill(self, keys: Iterable[str], compute: Compute, what: str, at_once: int = 1) -> None:
+        """Compute and store the missing rows, with `at_once` shards in work.
 
         A process first builds the shards that nobody else has claimed, then waits for the others.
         It makes no collective call, so no rank can time out.
         """
         missing = self.missing(keys)
         pending = [missing[at : at + SHARD_IMAGES] for at in range(0, len(missing), SHARD_IMAGES)]
-        with progress(None, what, total=len(missing)) as bar:
+        with progress(None, what, total=len(missing)) as bar, ThreadPoolExecutor(at_once) as pool:
+            each: Any = pool.map if at_once > 1 else map
             for patience in (0, -1):
                 claimed_by_others = []
-                for shard in pending:
-                    try:
-                        self._build(shard, compute, patience)
+                outcomes = each(partial(self._build, compute, patience), pending)
+                for shard, built in zip(pending, outcomes, strict=True):
+                    if built:
                         bar.update(len(shard))
-                    except Timeout:
+                    else:
                         claimed_by_others.append(shard)
                 pending = claimed_by_others
 
-    def _build(self, keys: list[str], compute: Callable[[list[str]], Tensor], wait: int) -> None:
+    def _build(self, compute: Compute, patience: int, keys: list[str]) -> bool:
+        """False if another process is at it."""
         path = self.folder / f"{fingerprint(keys)}.safetensors"
-        with lock_for(path).acquire(timeout=wait):
+        with suppress(Timeout), lock_for(path).acquire(timeout=patience):
             if not self._open(path):
                 packed = np.frombuffer(bytes.fromhex("".join(keys)), dtype=np.uint8)
                 rows = compute(keys).cpu().contiguous()
                 save_tensors(path, {"keys": torch.tensor(packed).view(-1, KEY_BYTES), "rows": rows})
                 self._open(path)
+            return True
+        return False
 
     def _open(self, path: Path) -> bool:
         shard = load_tensors(path)

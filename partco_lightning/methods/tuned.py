@@ -38,8 +38,8 @@ class Tuned(SimGCD):
     def forward(self, images: Tensor) -> Tensor:
         if not hasattr(self, "pretrained"):  # K is being estimated
             return self.backbone(images)
-        tokens = self.backbone.prefix(images) if images.ndim == 4 and len(images) else images
-        return torch.cat([unit(self.backbone(tokens, tail)) for tail in (None, self.pretrained)], 1)
+        both = self.backbone.class_tokens(images, None, self.pretrained)
+        return torch.cat([unit(token) for token in both], dim=1)
 
     def to_cluster(self) -> tuple[Tensor, Tensor]:
         views = self.data.views if self.data.feed().cache and self.global_step else [CENTRE]

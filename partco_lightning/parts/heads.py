@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from partco_lightning.queueing import send, take
+
 _HIDDEN = 512
 _DROPOUT = 0.1
 _MASKS = 1024
@@ -12,9 +14,9 @@ _MASKS = 1024
 def pool_parts(tokens: Tensor, slots: Tensor, count: int) -> Tensor:
     """Average `tokens`, (chosen, dim), by `slots`, (chosen,), into (count, dim); 0 if empty."""
     tokens = tokens.to(torch.promote_types(tokens.dtype, torch.float32))
-    sums = tokens.new_zeros(count, tokens.shape[1]).index_add(0, slots, tokens)
-    sizes = tokens.new_zeros(count).index_add_(0, slots, tokens.new_ones(len(slots)))
-    return sums / sizes.clamp_min(1)[:, None]
+    sums = tokens.new_zeros(count, tokens.shape[1]).index_add(0, send(slots, tokens.device), tokens)
+    sizes = torch.bincount(slots, minlength=count).clamp_min(1)
+    return sums / send(sizes[:, None], tokens.device)
 
 
 def _mlp(dim: int, out_dim: int) -> nn.Module:
@@ -65,6 +67,4 @@ class ReleaseHead(nn.Module):
         kept = torch.rand(_MASKS, x.shape[1], generator=generator, device=x.device) >= self.dropout
         hashed = (places + seed % 2**20) * 0x45D9F3B % 2**32
         hashed = (hashed ^ hashed >> 16) * 0x45D9F3B % 2**32
-        return (kept.to(x.dtype) / (1 - self.dropout)).index_select(
-            0, (hashed ^ hashed >> 16) % _MASKS
-        )
+        return take(kept.to(x.dtype) / (1 - self.dropout), (hashed ^ hashed >> 16) % _MASKS)

@@ -8,6 +8,8 @@ out, and with no anchor a loss is 0.
 import torch
 from torch import Tensor
 
+from partco_lightning.queueing import candidates, send
+
 TEMPERATURE = 0.07
 _EXCLUDED = -1e4  # far below any logit, and finite, so that an empty row gives no NaN
 
@@ -19,13 +21,14 @@ def positive_pairs(visible: Tensor, classes: Tensor) -> Tensor:
 
 def paper_loss(features: Tensor, visible: Tensor, classes: Tensor) -> Tensor:
     """Equations 6 and 7. The denominator holds the non-positives alone, other parts included."""
-    images, parts = visible.nonzero(as_tuple=True)
-    anchors = features[images, parts]
+    slots = send(candidates(visible.flatten()), visible.device)
+    images, parts = slots // visible.shape[1], slots % visible.shape[1]
+    anchors, shown = features.flatten(0, 1).index_select(0, slots), visible.flatten()[slots]
     logits = anchors @ anchors.T / TEMPERATURE
     alike = (classes[images, None] == classes[images]) & (parts[:, None] == parts)
-    positive = alike & ~torch.eye(len(anchors), dtype=torch.bool, device=alike.device)
-    losses = logits.masked_fill(alike, _EXCLUDED).logsumexp(dim=1) - _mean(logits, positive)
-    return _mean(losses, positive.any(dim=1) & ~alike.all(dim=1))
+    positive, negative = (alike & shown).fill_diagonal_(False), ~alike & shown
+    losses = logits.masked_fill(~negative, _EXCLUDED).logsumexp(dim=1) - _mean(logits, positive)
+    return _mean(losses, shown & positive.any(dim=1) & negative.any(dim=1))
 
 
 def release_supervised(features: Tensor, visible: Tensor, classes: Tensor) -> Tensor:

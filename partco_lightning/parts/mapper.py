@@ -40,19 +40,19 @@ class Mapper:
         self._stored_parts, self.labeller = num_parts, labeller
 
     def __call__(self, inputs: Inputs, rows: Tensor) -> tuple[Tensor, tuple[int, int]]:
-        """Maps of those images, (len(rows), 2, patches), and the number of parts of each order."""
+        """Their maps on the CPU, (len(rows), 2, patches), and the number of parts of each order."""
         if inputs.part_maps is not None and self._stored_parts is not None:
-            return inputs.part_maps.to(rows.device)[rows].flatten(2), self._stored_parts
+            return inputs.part_maps.cpu()[rows].flatten(2), self._stored_parts
         if self._frozen is None:
             self._frozen = self.source.freeze().eval()
-        self._frozen.to(rows.device)
+        self._frozen.to(self._device)
         with torch.no_grad():
-            labeller = self.labeller = (self.labeller or self._fit(inputs)).to(rows.device)
+            labeller = self.labeller = (self.labeller or self._fit(inputs)).to(self._device)
             # One image stands in for none, since not every ViT takes an empty batch.
             tokens = self.source.frozen_tokens(
                 self._frozen, rows if len(rows) else rows.new_zeros(1)
             )
-            return labeller(tokens)[: len(rows)].flatten(2), labeller.num_parts
+            return labeller(tokens)[: len(rows)].flatten(2).cpu(), labeller.num_parts
 
     def state(self) -> dict[str, Any]:
         return {
@@ -67,13 +67,17 @@ class Mapper:
             self._frozen = self.source.freeze().eval()
             self._frozen.load_state_dict(state["frozen"])
 
+    @property
+    def _device(self) -> torch.device:
+        return next(self.vit.parameters()).device
+
     def _fit(self, inputs: Inputs) -> Labeller:
         assert self._frozen is not None
-        device = next(self.vit.parameters()).device
+        device = self._device
         if can_sample(self.loader) and self.source.saw_batch:
             tokens = None
         else:
-            rows = torch.arange(len(inputs.labels), device=device)
+            rows = torch.arange(len(inputs.labels))
             tokens = distributed.gather(self.source.frozen_tokens(self._frozen, rows).float())
             tokens = tokens[choose_sample(distributed.gather(inputs.labels.to(device)))]
 

@@ -12,6 +12,7 @@ from partco_lightning.parts.heads import PaperHead, ReleaseHead, pool_parts
 from partco_lightning.parts.mapper import Mapper
 from partco_lightning.parts.options import Options
 from partco_lightning.parts.reading import first_view_logits, read_inputs
+from partco_lightning.queueing import candidates, send
 from partco_lightning.runtime import derive_seed, full_precision, own_random_stream
 
 FORMAT = 1
@@ -105,26 +106,27 @@ class PartCo(nn.Module):
         targets = recipes.choose_targets(
             recipe, inputs.labels.to(device), logits if pseudo_labels else None, progress
         )
-        rows = (targets.classes >= 0).nonzero()[:, 0]
-        targets = recipes.Targets(*(distributed.gather(column[rows]) for column in targets))
+        rows = candidates(targets.classes >= 0)
+        chosen = send(rows, device)
+        targets = recipes.Targets(*(distributed.gather(column[chosen]) for column in targets))
 
         maps, num_parts = self._mapper(inputs, rows)
         foreground = maps[:, 0] > 0
         image, patch = foreground.nonzero(as_tuple=True)
         places = (distributed.rank() * images + rows[image]) * maps.shape[2] + patch
         self._steps += 1
-        projected = self.head.per_patch(
-            source.patch_tokens(rows, foreground), places, derive_seed(self._seed, self._steps)
-        )
+        tokens = source.patch_tokens(rows, foreground)
+        projected = self.head.per_patch(tokens, places, derive_seed(self._seed, self._steps))
         losses = []
         for order in _ORDERS[self.options.order]:
             shape = (len(rows), num_parts[order])
             slots = image * shape[1] + maps[image, order, patch] - 1
             features = self.head.per_part(pool_parts(projected, slots, shape[0] * shape[1]))
-            visible = foreground.new_zeros(len(features)).index_fill_(0, slots, True)
+            visible = send(torch.bincount(slots, minlength=len(features)) > 0, device)
             features, visible = (
                 distributed.gather(column.unflatten(0, shape)) for column in (features, visible)
             )
+            visible = visible & (targets.classes >= 0)[:, None]
             with full_precision(features):
                 loss, pairs = recipes.part_loss(recipe, features, visible, targets, pseudo_labels)
             self._pairs = pairs if self._pairs is None else self._pairs + pairs

@@ -140,6 +140,21 @@ def test_the_fast_path_gives_the_loss_and_gradients_of_a_plain_pass(vit, cub, ca
     assert plain.steps == 6
 
 
+@pytest.mark.parametrize("recipe", ["release", "paper"])
+def test_masking_images_out_as_on_a_gpu_equals_leaving_them_out(vit, cub, recipe, monkeypatch):
+    def weights():
+        seed_everything(0, verbose=False)
+        host, parts = SimGCD(backbone=vit), PartCoCallback("backbone", "prototypes", recipe=recipe)
+        make_trainer(parts).fit(host, datamodule=make_data(cub, "cub"))
+        return host.state_dict()
+
+    left_out = weights()
+    for module in ("module", "losses"):
+        name = f"partco_lightning.parts.{module}.candidates"
+        monkeypatch.setattr(name, lambda wanted: torch.arange(len(wanted)))
+    assert same_weights(left_out, weights(), tolerance=1e-4)
+
+
 def test_predicting_runs_no_part_head(vit, cub):
     host, data, calls = SimGCD(backbone=vit), make_data(cub, "cub"), []
     trainer = fit(host, data)
