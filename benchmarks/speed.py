@@ -11,6 +11,7 @@ import os
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -32,15 +33,14 @@ TOGETHER = (
 )  # steps in one timing, since a GPU's workers deliver in bursts
 
 
-def quarter_maps(images: int, side: int) -> torch.Tensor:
+def quarter_maps(images: int, side: int, seed: int = 0) -> torch.Tensor:
     """Maps, (images, side, side), with a quarter of the patches in the foreground on average.
 
     As in photographs, the share differs between images: here from 1/8 to 3/8.
     """
-    generator, patches = torch.Generator().manual_seed(0), side * side
-    counts = torch.linspace(patches / 8, 3 * patches / 8, images).round()
+    generator, patches = torch.Generator().manual_seed(seed), side * side
+    counts = (patches * (1 / 8 + torch.rand(images, generator=generator) / 4)).round()
     ranks = torch.rand(images, patches, generator=generator).argsort(dim=1)
-    counts = counts[torch.randperm(images, generator=generator)]
     return ((ranks % PARTS + 1) * (ranks < counts[:, None])).to(torch.uint8).view(-1, side, side)
 
 
@@ -101,10 +101,14 @@ class HardestBatches(GCDDataModule):
     """Every batch holds 128 distinct labelled images, so each enters the part loss."""
 
     def build_parts(self, request):
-        maps = quarter_maps(IMAGES, SIZE // request.backbone.patch_size)
-        by_row = maps.new_zeros(len(self.table()), *maps.shape[1:])
-        by_row[self.table().labels >= 0] = maps
-        return PartMaps(by_row[:, None].expand(-1, 2, -1, -1), (PARTS, PARTS))
+        side = SIZE // request.backbone.patch_size
+        self.drawn = [quarter_maps(IMAGES, side, seed) for seed in range(256)]
+        return PartMaps(torch.zeros(len(self.table()), 2, side, side).byte(), (PARTS, PARTS))
+
+    def on_before_batch_transfer(self, batch, _):
+        """Real batches differ in their shapes, and libraries are slower on one that is new."""
+        maps = self.drawn[self.trainer.global_step % len(self.drawn)]
+        return replace(batch, part_maps=maps[:, None].expand(-1, 2, -1, -1))
 
     def train_dataloader(self):
         loader = super().train_dataloader()

@@ -1,18 +1,21 @@
-"""Seeds, progress bars and number formats, shared by every layer."""
+"""Seeds, progress bars, number formats and piece sizes, shared by every layer."""
 
 import hashlib
 import os
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from partco_lightning.distributed import rank
+
+_PIECE_ROWS, _ROUND_ROWS = 2048, 256
 
 
 def derive_seed(*source: object) -> int:
@@ -58,16 +61,31 @@ def progress(steps: Iterable[Any] | None, what: str, total: int | None = None) -
     return tqdm(steps, desc=what, total=total, delay=1, mininterval=1, disable=rank() != 0)
 
 
-def full_precision(like: torch.Tensor) -> torch.autocast:
+def full_precision(like: Tensor) -> torch.autocast:
     """Switch autocast off: similarities divided by 0.07 need more than 8 bits."""
     return torch.autocast(like.device.type, enabled=False)
 
 
-def product_dtype(like: torch.Tensor) -> torch.dtype:
+def product_dtype(like: Tensor) -> torch.dtype:
     """The number format in which a matrix product of `like` is computed now."""
     kind = like.device.type
     casts = torch.is_autocast_enabled(kind) and like.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if casts else like.dtype
+
+
+def by_pieces(function: Callable[..., Tensor], *columns: Tensor) -> Tensor:
+    """`function(*columns)`, which must treat each row on its own.
+
+    A CPU is quickest on pieces that fit its cache, and it compiles a product for each new number of
+    rows. So the last piece is filled up to a round one.
+    """
+    rows = len(columns[0])
+    if not rows or not columns[0].is_cpu:
+        return function(*columns)
+    *whole, last = zip(*(column.split(_PIECE_ROWS) for column in columns), strict=True)
+    filled = [F.pad(piece, (0, 0, 0, -rows % _ROUND_ROWS), value=1) for piece in last]
+    results = [function(*pieces) for pieces in whole]
+    return torch.cat([*results, function(*filled)[: len(last[0])]])
 
 
 def has_bfloat16(device_type: str) -> bool:

@@ -15,9 +15,7 @@ from torch.func import functional_call
 
 from partco_lightning.backbones.attention import attend
 from partco_lightning.queueing import take
-from partco_lightning.runtime import full_precision, product_dtype
-
-_GPU_QUERIES = 32
+from partco_lightning.runtime import by_pieces, full_precision, product_dtype
 
 
 def chunk_size(images: Tensor) -> int:
@@ -73,8 +71,7 @@ class LastBlock:
         length, counts = mask.shape[1], mask.sum(dim=1)
         image, token = mask.nonzero(as_tuple=True)
         number = torch.arange(len(image)) - (counts.cumsum(0) - counts)[image]
-        # A GPU's libraries plan anew for each shape, so it is shown few.
-        step = 1 if self.tokens.is_cpu else _GPU_QUERIES
+        step = 4 if self.tokens.is_cpu else 32  # kernels are planned anew for each shape
         widths = (counts + step - 1) // step * step
         patches = torch.zeros(len(mask), int(widths.max()), dtype=torch.long)
         patches[image, number] = token
@@ -88,9 +85,8 @@ class LastBlock:
             starts[group], done = done + places * width, done + asked.numel()
         wanted = take(torch.cat(attended), starts[image] + number)
         inputs = take(self.tokens.flatten(0, 1), rows[image] * length + token)
-        pieces = zip(*(x.split(self.chunk * length) for x in (inputs, wanted)), strict=True)
         cached = inputs.dtype == torch.half
-        return torch.cat([self._finish(self._cast(x) if cached else x, y) for x, y in pieces])
+        return by_pieces(self._finish, self._cast(inputs) if cached else inputs, wanted)
 
     def _cast(self, x: Tensor) -> Tensor:
         """A CPU goes from one 16-bit format to the other twice as fast by way of float32."""

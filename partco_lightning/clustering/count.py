@@ -49,13 +49,14 @@ def estimate_count(points: Tensor, labels: Tensor, estimator: Estimator = "auto"
     points, labels = F.normalize(points[chosen].float(), dim=1), labels[chosen]
     present = labels[labels >= 0].unique()
     labels = torch.searchsorted(present, labels).where(labels >= 0, -1)
-    search = {"gcd": _gcd, "cipr": _cipr, "silhouette": _label_free}[estimator]
+    search, pick = {
+        "gcd": (_gcd, _best),
+        "cipr": (_cipr, _best),
+        "silhouette": (_label_free, _first_near_best),
+    }[estimator]
     with full_precision(points):
         scores = dict(sorted(search(points, labels, len(present)).items()))
-    best = (
-        _first_near_best(scores) if search is _label_free else max(scores, key=scores.__getitem__)
-    )
-    return Estimate(max(known, best), estimator, scores)
+    return Estimate(max(known, pick(scores)), estimator, scores)
 
 
 def _gcd(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
@@ -120,12 +121,16 @@ def _label_free(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
 
     for k in progress(_ladder(fewest, most, 1.25), "Estimating K"):
         attempt(k)
-        if k > 8 + 2 * max(scores, key=scores.__getitem__):  # well past the peak
+        if k > 8 + 2 * _best(scores):  # well past the peak
             break
     peak = _first_near_best(scores)
     for k in _ladder(max(fewest, int(peak / 1.25)), min(most, math.ceil(peak * 1.25)), 1.04):
         attempt(k)
     return scores
+
+
+def _best(scores: dict[int, float]) -> int:
+    return max(scores, key=scores.__getitem__)
 
 
 def _first_near_best(scores: dict[int, float]) -> int:

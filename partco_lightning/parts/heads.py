@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from partco_lightning.queueing import send, take
+from partco_lightning.runtime import by_pieces
 
 _HIDDEN = 512
 _DROPOUT = 0.1
@@ -49,9 +50,11 @@ class ReleaseHead(nn.Module):
 
     def per_patch(self, tokens: Tensor, places: Tensor, seed: int) -> Tensor:
         """`places`, (chosen,), numbers the patches across the global batch."""
-        x = self.norm(tokens)
-        if self.training and self.dropout:
-            x = x * self._masks(x, places, seed)
+        masks = [self._masks(tokens, places, seed)] if self.training and self.dropout else []
+        return by_pieces(self._project, tokens, *masks)
+
+    def _project(self, tokens: Tensor, masks: Tensor | None = None) -> Tensor:
+        x = self.norm(tokens) if masks is None else self.norm(tokens) * masks
         return F.normalize((self.linear(x) + self.mlp(x)).to(x.dtype), dim=-1)
 
     def per_part(self, means: Tensor) -> Tensor:
