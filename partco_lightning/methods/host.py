@@ -131,8 +131,13 @@ class Host(LightningModule):
             return -torch.cdist(features, self.centres.to(features)).square() / _CENTRE_TEMPERATURE
 
     def configure_model(self) -> None:
-        if self._record is not None or self._trainer is None or self.trainer.state.fn != "fit":
-            return
+        if self._record is None and self._trainer is not None and self.trainer.state.fn == "fit":
+            # Lightning makes the GPU the default device here. That would put files, indices and
+            # pinned memory there while K is estimated, and draw the heads from another generator.
+            with torch.device("cpu"):
+                self._build_for_data()
+
+    def _build_for_data(self) -> None:
         table = self.data.table()
         start = self._load_start()
         count, estimator = self._count_classes(start)

@@ -74,7 +74,6 @@ def test_gradients_are_the_cpus(vit, cub, maps, recipe, cached_views, precision)
 
     expected = gradients("cpu", "32-true")
     error = (gradients("cuda", precision) - expected).norm() / expected.norm()
-    print("ERROR", precision, float(error))
     assert error < PRECISIONS[precision]
 
 

@@ -1,0 +1,31 @@
+"""What can be checked of a GPU run without a GPU: that each tensor is where it should be."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import checkpoint, finish, partco, rows, small, start
+from tests.support.making import same_weights
+
+QUEUED = "queueing.py: return values.to(device)"  # on CUDA, `send` does not wait
+
+
+def trained(run):
+    """The whitening's axes, and so the centres, are fixed only up to their signs."""
+    weights = checkpoint(run)["state_dict"]
+    return {name: weights[name] for name in weights.keys() - {"whitening.axes", "centres"}}
+
+
+@pytest.mark.filterwarnings("ignore:.*(count as foreground|no positive pair)")
+def test_a_second_device_gives_the_cpus_answer_and_no_step_waits_for_it(vit, photos):
+    flags = ["--config", "cub.yaml", "--config", "tuned.yaml", *small(vit, photos, epochs=3)]
+    flags += ["--data.dataset", "folder", "--model.num_classes", "auto", "--data.num_workers", 0]
+    partco("fit", *flags, "--out", "cpu", "--data.cache_dir", "cpu-cache")
+    flags += ["--out", "there", "--data.cache_dir", "cache"]
+    finish(start(Path(__file__).with_name("stand_in.py"), "fit", *flags))
+    assert same_weights(trained("there"), trained("cpu"), 1e-4)
+    assert [row["name"] for row in rows("there")] == [row["name"] for row in rows("cpu")]
+    steps = json.loads(Path("waits.json").read_text())
+    later_steps = [waits for at, waits in enumerate(steps) if at % 3]  # the first one clusters
+    assert later_steps == [[QUEUED]] * 6
