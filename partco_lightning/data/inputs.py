@@ -61,7 +61,7 @@ class Pixels:
         def render(at: int) -> None:
             image, key = self.renderer.open(self.table.images[rows[at]]), self.table.keys[rows[at]]
             for which, chosen in enumerate(views):
-                pictures[which, at] = self.renderer.picture(image, chosen[at], key)
+                pictures[which, at] = np.asarray(self.renderer.picture(image, chosen[at], key))
 
         in_worker = torch.utils.data.get_worker_info() is not None
         with ThreadPoolExecutor(1 if in_worker else None) as pool:
