@@ -46,7 +46,6 @@ def discover(
         "data.labels": labels,
         "model.init_args.backbone": backbone or f"facebook/dinov2-{size}",
         "model.init_args.num_classes": "auto" if num_classes is None else num_classes,
-        "model.init_args.entropy_weight": 0.3,  # that term pulls classes towards one size
         "trainer.max_epochs": epochs,
         "trainer.limit_val_batches": 0,  # there is no truth to score against
         "seed_everything": seed,

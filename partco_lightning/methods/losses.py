@@ -51,7 +51,11 @@ def distillation(logits: Tensor, temperature: float) -> Tensor:
     return F.cross_entropy(logits / STUDENT_TEMPERATURE, targets)
 
 
-def entropy_gap(logits: Tensor) -> Tensor:
-    """log K less the entropy of the batch's mean prediction."""
+def entropy_gap(logits: Tensor, prior: Tensor | None = None) -> Tensor:
+    """The divergence of the batch's mean prediction from `prior`, (K,).
+
+    From the default of equal shares, that is log K less its entropy.
+    """
     mean = (logits / STUDENT_TEMPERATURE).softmax(dim=1).mean(dim=0)
-    return math.log(len(mean)) + (mean * mean.log()).sum()
+    log_prior = -math.log(len(mean)) if prior is None else prior.log()
+    return (mean * (mean.log() - log_prior)).sum()

@@ -34,21 +34,23 @@ class SimGCD(Host):
         return self.prototypes(features) / losses.STUDENT_TEMPERATURE
 
     def training_step(self, batch: Batch, _: int) -> Tensor:
-        return self.objective(self.backbone(batch.images.flatten(0, 1)), batch.labels)
+        return self.objective(self.backbone(batch.images.flatten(0, 1)), batch)
 
-    def objective(self, features: Tensor, labels: Tensor) -> Tensor:
+    def objective(self, features: Tensor, batch: Batch) -> Tensor:
         """The loss of the global batch, from this rank's features of both views."""
         z, logits = gather_views(self.projector(features)), gather_views(self.prototypes(features))
-        labels = gather_views(labels.repeat(2))
-        warmup_epochs = self.settings.teacher_warmup * self.epochs
+        labels = gather_views(batch.labels.repeat(2))
         with full_precision(z):
             similarity = z @ z.T
             return self.mix(
-                losses.info_nce(similarity)
-                + losses.distillation(
-                    logits, losses.teacher_temperature(self.current_epoch, warmup_epochs)
-                )
-                + self.settings.entropy_weight * losses.entropy_gap(logits),
+                losses.info_nce(similarity) + self.self_teaching(logits, batch),
                 losses.supervised_contrastive(similarity, labels)
                 + losses.cross_entropy(logits, labels),
             )
+
+    def self_teaching(self, logits: Tensor, batch: Batch, prior: Tensor | None = None) -> Tensor:
+        """What the classifier learns without labels. `prior` is the share of each class."""
+        warmup_epochs = self.settings.teacher_warmup * self.epochs
+        teacher = losses.teacher_temperature(self.current_epoch, warmup_epochs)
+        spread = self.settings.entropy_weight * losses.entropy_gap(logits, prior)
+        return losses.distillation(logits, teacher) + spread

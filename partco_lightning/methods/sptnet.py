@@ -78,10 +78,10 @@ class SPTNet(SimGCD):
     def training_step(self, batch: Batch, _: int) -> Tensor:
         prompts = self.prompts()
         if self.trains_prompts:
-            return self.objective(self.backbone(batch.images.flatten(0, 1) + prompts), batch.labels)
+            return self.objective(self.backbone(batch.images.flatten(0, 1) + prompts), batch)
         views = torch.cat([batch.images[0], batch.images[0] + prompts.detach()])
         # DDP wants a gradient for every parameter in every step.
-        return self.objective(self.backbone(views), batch.labels) + 0 * prompts.sum()
+        return self.objective(self.backbone(views), batch) + 0 * prompts.sum()
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         patterns, groups = self.prompts.patterns, super().parameter_groups()

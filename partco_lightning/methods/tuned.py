@@ -6,19 +6,31 @@ import torch
 from torch import Tensor
 
 from partco_lightning.clustering.whitening import Whitening
-from partco_lightning.data.images import CENTRE
-from partco_lightning.distributed import from_rank_zero
+from partco_lightning.data.batches import Batch
+from partco_lightning.data.images import CENTRE, View
+from partco_lightning.distributed import from_rank_zero, gather_views
+from partco_lightning.methods import losses
 from partco_lightning.methods.heads import unit
 from partco_lightning.methods.host import Sorted
+from partco_lightning.methods.pseudo_labels import batch_shares, find_pseudo_labels
 from partco_lightning.methods.record import Record
 from partco_lightning.methods.simgcd import SimGCD
+from partco_lightning.runtime import run_seed
+
+_CLUSTER_AT = (0.15, 0.35, 0.55, 0.75)  # shares of the run
+_CLUSTER_WEIGHT = 0.3
+_SAVED = "partco_pseudo_labels"
 
 
 class Tuned(SimGCD):
-    """SimGCD, sorted by its trained and its pretrained class token together, whitened.
+    """SimGCD, guided by a clustering of its trained and its pretrained class token, whitened.
 
-    Training on few images forgets what the pretrained token still knows. The centres are found on
-    the mean of the cached views, and an image is then sorted by its centre crop alone.
+    Training on few images forgets what the pretrained token still knows. The classifier first
+    learns the labels alone. The images are then clustered a few times, and it learns those clusters
+    and their sizes, where SimGCD assumes classes of one size.
+
+    The last centres are found on the mean of the cached views, and an image is sorted by its centre
+    crop alone.
 
     Args:
         backbone_lr_scale: The backbone's rate, as a share of `lr`.
@@ -28,6 +40,9 @@ class Tuned(SimGCD):
 
     def __init__(self, backbone_lr_scale: float = 0.1, **kwargs: Any):
         super().__init__(backbone_lr_scale=backbone_lr_scale, **kwargs)
+        self._round = 0
+        self._clusters: Tensor | None = None  # in the order of `Table.by_content`
+        self._targets: tuple[Tensor, Tensor] | None = None
 
     def build_heads(self, dim: int, record: Record) -> None:
         super().build_heads(dim, record)
@@ -41,10 +56,39 @@ class Tuned(SimGCD):
         both = self.backbone.class_tokens(images, None, self.pretrained)
         return torch.cat([unit(token) for token in both], dim=1)
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        due = sum(self.current_epoch / self.epochs >= share - 1e-9 for share in _CLUSTER_AT)
+        if due != self._round:
+            self._round, self._targets = due, None
+            self._clusters = self._cluster() if due else None
+        if self._clusters is not None and self._targets is None:
+            table = self.data.table()
+            clusters = self._clusters.cpu()[table.by_content().argsort()]
+            labelled = torch.from_numpy(table.labels >= 0)
+            shares = batch_shares(clusters, labelled, self.record.num_classes)
+            self._targets = (
+                clusters.masked_fill(labelled, -1).to(self.device),
+                shares.to(self.device),
+            )
+
+    def self_teaching(self, logits: Tensor, batch: Batch, prior: Tensor | None = None) -> Tensor:
+        if self._targets is None:
+            return logits.new_zeros(())
+        clusters, shares = self._targets
+        guided = losses.cross_entropy(logits, gather_views(clusters[batch.ids].repeat(2)))
+        return super().self_teaching(logits, batch, shares) + _CLUSTER_WEIGHT * guided
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[_SAVED] = (self._round, self._clusters)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        (self._round, self._clusters), self._targets = checkpoint.get(_SAVED, (0, None)), None
+
     def to_cluster(self) -> tuple[Tensor, Tensor]:
-        views = self.data.views if self.data.feed().cache and self.global_step else [CENTRE]
-        mean = torch.stack([self.features(view) for view in views]).mean(dim=0)
-        points, labels = self._by_content(mean)
+        points, labels = self._mean_of(self.data.views if self.global_step else [CENTRE])
 
         def fit() -> dict[str, Tensor]:
             return {k: v.cpu() for k, v in self.whitening.fit(points, labels).state_dict().items()}
@@ -54,3 +98,15 @@ class Tuned(SimGCD):
 
     def sort(self, ids: Tensor, features: Tensor) -> Sorted:
         return super().sort(ids, self.whitening(unit(features)))
+
+    def _mean_of(self, views: list[View]) -> tuple[Tensor, Tensor]:
+        """Features and visible labels. Without a cache, further views would cost too much."""
+        views = views if self.data.feed().cache else [CENTRE]
+        return self._by_content(torch.stack([self.features(view) for view in views]).mean(dim=0))
+
+    @torch.no_grad()
+    def _cluster(self) -> Tensor:
+        points, labels = self._mean_of([self.data.views[0], CENTRE])
+        beliefs = self.prototypes(points[:, : self.backbone.dim]).argmax(dim=1)
+        count, seed = self.record.num_classes, run_seed() + self._round
+        return from_rank_zero(lambda: find_pseudo_labels(points, labels, beliefs, count, seed))

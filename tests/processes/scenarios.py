@@ -13,7 +13,7 @@ from examples import existing
 from partco_lightning import PartCoCallback
 from partco_lightning.data.inputs import TokenCache
 from partco_lightning.distributed import rank
-from partco_lightning.methods import GCD, SelEx, SimGCD
+from partco_lightning.methods import GCD, SelEx, SimGCD, Tuned
 from tests.support.commands import partco, small
 from tests.support.making import make_data, make_trainer
 
@@ -48,7 +48,7 @@ class Watch(Callback):
 
 def fit(host, data, recipe="release", ckpt_path=None, save=None, **options):
     seed_everything(0)
-    logits = {SimGCD: "prototypes", existing.SimGCD: "head"}.get(type(host))
+    logits = {SimGCD: "prototypes", Tuned: "prototypes", existing.SimGCD: "head"}.get(type(host))
     watch = Watch()
     trainer = make_trainer(
         PartCoCallback("backbone", logits, recipe=recipe), watch, **DEVICES, **options
@@ -95,6 +95,7 @@ def main():
         "paper": fit(SimGCD(backbone=VIT), cub(), "paper"),
         "gcd": fit(GCD(backbone=VIT, head_width=64), cub()),
         "selex": fit(SelEx(backbone=VIT, head_width=64), cub()),
+        "tuned": fit(Tuned(backbone=VIT), cub()),
     }
     if RANKS == 2:
         fit(SimGCD(backbone=VIT), cub(), max_epochs=4, max_steps=6, save=half)

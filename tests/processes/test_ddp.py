@@ -33,7 +33,7 @@ def seen(out):
     return [torch.load(out / f"{name}.pt") for name in ("1/rank0", "2/rank0", "2/rank1")]
 
 
-@pytest.mark.parametrize("run", ["release", "paper", "gcd", "foreign"])
+@pytest.mark.parametrize("run", ["release", "paper", "gcd", "tuned", "foreign"])
 def test_the_part_head_trains_and_is_equal_on_both_ranks(seen, run):
     _, first, second = (rank.get(run) for rank in seen)
     assert not torch.equal(first["head"], first["first head"])
@@ -70,6 +70,10 @@ def test_losses_and_gradients_are_those_of_one_process(seen, run):
     for rank in seen[1:]:
         assert rank[run]["losses"][0] == pytest.approx(alone["losses"][0], abs=1e-5)
         torch.testing.assert_close(rank[run]["gradients"], alone["gradients"], atol=1e-5, rtol=0)
+
+
+def test_pseudo_labels_give_the_losses_of_one_process(seen):
+    assert seen[2]["tuned"]["losses"] == pytest.approx(seen[0]["tuned"]["losses"], abs=1e-3)
 
 
 @pytest.mark.parametrize("ranks", "123")

@@ -1,0 +1,36 @@
+"""A clustering of the training images, as targets for a classifier."""
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from partco_lightning.clustering.refine import refined_kmeans
+from partco_lightning.clustering.whitening import Whitening
+
+_LEAST_SHARE = 1e-4
+
+
+def find_pseudo_labels(
+    points: Tensor, labels: Tensor, beliefs: Tensor, k: int, seed: int
+) -> Tensor:
+    """Each point's cluster. `beliefs`, (N,), are the classifier's answers so far."""
+    points = Whitening(points.shape[1], k).to(points.device).fit(points, labels)(points)
+    clusters = refined_kmeans(points, k, labels, restarts=1, rounds=4, seed=seed).clusters
+    return renumbered(clusters.cpu(), beliefs.cpu(), k, int(labels.max()) + 1)
+
+
+def renumbered(clusters: Tensor, beliefs: Tensor, k: int, known: int) -> Tensor:
+    """New clusters get the numbers that agree most with `beliefs`, so that little is unlearnt."""
+    votes = torch.bincount(clusters * k + beliefs, minlength=k * k).view(k, k)
+    _, numbers = linear_sum_assignment(votes[known:, known:].numpy(), maximize=True)
+    return torch.cat([torch.arange(known), known + torch.from_numpy(numbers)])[clusters]
+
+
+def batch_shares(clusters: Tensor, labelled: Tensor, k: int) -> Tensor:
+    """Each cluster's expected share, (k,), of a batch of which half is labelled.
+
+    >>> batch_shares(torch.tensor([0, 0, 1, 1, 1]), torch.arange(5) < 1, 2)
+    tensor([0.6250, 0.3750])
+    """
+    weights = 1 / torch.where(labelled, labelled.sum(), (~labelled).sum())
+    return (torch.bincount(clusters, weights, k) / weights.sum()).clamp_min(_LEAST_SHARE)
