@@ -6,3 +6,5 @@ model:
     lr: 0.1
     backbone_lr_scale: 0.1
     entropy_weight: 1
+partco:
+  unsupervised: false  # the part loss's pseudo-label term did harm on Stanford Cars
