@@ -17,6 +17,8 @@ from partco_lightning.files import fingerprint
 
 Grid = tuple[int, int]
 
+_CPU_TOKENS = 1100  # at once through a whole block, so that its activations fit the cache
+
 
 class Backbone(nn.Module):
     """Maps pixels, or tokens cached by `prefix`, to the class token. A `PatchSource`.
@@ -172,7 +174,8 @@ class Backbone(nn.Module):
         angles = None if rope is None else rope.get_embed(shape=grid)
         per_block = getattr(self.vit, "rope_mixed", False)
         pieces = []
-        for some in tokens.split(chunk_size(tokens)):
+        at_once = max(1, _CPU_TOKENS // tokens.shape[1]) if tokens.is_cpu else chunk_size(tokens)
+        for some in tokens.split(at_once):
             some = some.to(self.vit.patch_embed.proj.weight.dtype)
             for index, block in enumerate(blocks, first):
                 block.attn.fused_attn = fused

@@ -85,9 +85,10 @@ class Tokens:
             tokens = torch.empty(shape, dtype=torch.half, pin_memory=True)
         else:  # NumPy asks for huge pages, which makes a fresh batch four times quicker to fill
             tokens = torch.from_numpy(np.empty(shape, np.float16))
+        filled = tokens.numpy()  # NumPy copies a row four times as fast as torch
         for which, chosen in enumerate(views):
             for at, (row, view) in enumerate(zip(rows, chosen, strict=True)):
-                tokens[which, at] = self.stores[view][self.keys[row]]
+                filled[which, at] = self.stores[view][self.keys[row]].numpy()
         return tokens
 
 
