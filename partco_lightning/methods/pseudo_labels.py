@@ -32,5 +32,7 @@ def batch_shares(clusters: Tensor, labelled: Tensor, k: int) -> Tensor:
     >>> batch_shares(torch.tensor([0, 0, 1, 1, 1]), torch.arange(5) < 1, 2)
     tensor([0.6250, 0.3750])
     """
-    weights = 1 / torch.where(labelled, labelled.sum(), (~labelled).sum())
-    return (torch.bincount(clusters, weights, k) / weights.sum()).clamp_min(_LEAST_SHARE)
+    # Whole counts, since a sum of fractions would round differently with the order of the rows.
+    halves = [clusters[half] for half in (labelled, ~labelled) if half.any()]
+    shares = torch.stack([torch.bincount(half, minlength=k) / len(half) for half in halves])
+    return shares.mean(dim=0).clamp_min(_LEAST_SHARE)

@@ -17,6 +17,15 @@ def trained(run):
     return {name: weights[name] for name in weights.keys() - {"whitening.axes", "centres"}}
 
 
+def classes(run):
+    """Each image's known class, or the first image of its new one: rounding can renumber those."""
+    first = {}
+    return [
+        first.setdefault(row["name"], row["path"]) if row["name"][:4] == "new_" else row["name"]
+        for row in rows(run)
+    ]
+
+
 @pytest.mark.filterwarnings("ignore:.*(count as foreground|no positive pair)")
 def test_a_second_device_gives_the_cpus_answer_and_no_step_waits_for_it(vit, photos):
     flags = ["--config", "cub.yaml", "--config", "tuned.yaml", *small(vit, photos, epochs=3)]
@@ -25,7 +34,7 @@ def test_a_second_device_gives_the_cpus_answer_and_no_step_waits_for_it(vit, pho
     flags += ["--out", "there", "--data.cache_dir", "cache"]
     finish(start(Path(__file__).with_name("stand_in.py"), "fit", *flags))
     assert same_weights(trained("there"), trained("cpu"), 1e-4)
-    assert [row["name"] for row in rows("there")] == [row["name"] for row in rows("cpu")]
+    assert classes("there") == classes("cpu")
     steps = json.loads(Path("waits.json").read_text())
     later_steps = [waits for at, waits in enumerate(steps) if at % 3]  # the first one clusters
     assert later_steps == [[QUEUED]] * 6
