@@ -174,7 +174,7 @@ class Backbone(nn.Module):
         angles = None if rope is None else rope.get_embed(shape=grid)
         per_block = getattr(self.vit, "rope_mixed", False)
         pieces = []
-        at_once = max(1, _CPU_TOKENS // tokens.shape[1]) if tokens.is_cpu else chunk_size(tokens)
+        at_once = chunk_size(tokens, on_cpu=max(1, _CPU_TOKENS // tokens.shape[1]))
         for some in tokens.split(at_once):
             some = some.to(self.vit.patch_embed.proj.weight.dtype)
             for index, block in enumerate(blocks, first):

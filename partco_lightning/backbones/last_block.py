@@ -18,9 +18,9 @@ from partco_lightning.queueing import take
 from partco_lightning.runtime import by_pieces, full_precision, product_dtype
 
 
-def chunk_size(images: Tensor) -> int:
+def chunk_size(images: Tensor, on_cpu: int = 8) -> int:
     """Images to take at once. A CPU is fastest when a layer's activations fit its cache."""
-    return 8 if images.device.type == "cpu" else 256
+    return on_cpu if images.device.type == "cpu" else 256
 
 
 class LastBlock:

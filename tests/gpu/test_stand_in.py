@@ -21,7 +21,7 @@ def classes(run):
     """Each image's known class, or the first image of its new one: rounding can renumber those."""
     first = {}
     return [
-        first.setdefault(row["name"], row["path"]) if row["name"][:4] == "new_" else row["name"]
+        first.setdefault(row["name"], row["path"]) if row["is_new"] == "True" else row["name"]
         for row in rows(run)
     ]
 
