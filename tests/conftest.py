@@ -6,7 +6,8 @@ from hypothesis import settings
 
 from tests.support import making, miniatures
 
-collect_ignore = ["processes/scenarios.py", "gpu/stand_in.py"]  # doctest must not import them
+# doctest must not import them
+collect_ignore = ["processes/scenarios.py", "gpu/stand_in.py", "released/write.py"]
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:

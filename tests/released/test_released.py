@@ -1,0 +1,133 @@
+"""Files that the first release wrote, and the interface that it had."""
+
+import json
+import shutil
+import tarfile
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from lightning import seed_everything
+
+from examples.existing import SimGCD
+from partco_lightning import GCDDataModule, PartCoCallback
+from partco_lightning.backbones import Backbone
+from tests.released import interface
+from tests.support.commands import checkpoint, metrics, partco, rows
+from tests.support.making import make_trainer, same_weights
+
+HOSTS = ("simgcd", "gcd", "selex", "sptnet", "frozen", "tuned")
+HERE = ["--data.root", "photos", "--data.labels", "labels.csv", "--data.cache_dir", "cache"]
+pytestmark = pytest.mark.filterwarnings("ignore:.*(count as foreground|no positive pair)")
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(Path(__file__).with_name("b85e428.tar.xz")) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def released_files(unpacked, tmp_path):
+    """Links serve, since a file is only ever replaced."""
+    shutil.copytree(unpacked, tmp_path, dirs_exist_ok=True, copy_function=link)
+
+
+def link(source, target):
+    Path(target).hardlink_to(source)
+
+
+@pytest.fixture
+def released():
+    return json.loads(Path("interface.json").read_text())
+
+
+def assert_same_answer(run, expected):
+    for column in ("path", "cluster", "name", "is_new"):
+        assert [row[column] for row in rows(run)] == [row[column] for row in rows(expected)]
+    confidences = ([float(row["confidence"]) for row in rows(r)] for r in (run, expected))
+    np.testing.assert_allclose(*confidences, atol=5e-3)
+    embeddings = (np.load(f"{r}/embeddings.npy") for r in (run, expected))
+    np.testing.assert_allclose(*embeddings, atol=5e-3)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_checkpoint_gives_the_same_predictions(host):
+    shutil.rmtree("vit")
+    flags = ["--data.root", "photos", "--data.cache_dir", "cache", "--trainer.precision", "32-true"]
+    partco("predict", "--ckpt_path", f"{host}/last.ckpt", *flags, "--out", "now")
+    assert_same_answer("now", f"{host}/predict")
+
+
+@pytest.mark.parametrize("host", sorted(set(HOSTS) - {"frozen"}))
+def test_a_checkpoint_resumes(host):
+    before = metrics(host)["history"]
+    partco("fit", "--ckpt_path", f"{host}/last.ckpt", *HERE, "--trainer.max_epochs", 3)
+    assert checkpoint(host)["global_step"] == 9
+    for curve in ("loss", "part_loss"):
+        values = metrics(host)["history"][curve]
+        assert values == {**before[curve], "3": values["3"]}
+
+
+def test_a_saved_config_repeats_its_run_from_the_stored_tokens_and_maps(monkeypatch):
+    passes, prefix = [], Backbone.prefix
+    monkeypatch.setattr(Backbone, "prefix", lambda s, x: passes.append(len(x)) or prefix(s, x))
+    stored = sorted(Path("cache").rglob("*.safetensors"))
+    partco(
+        "fit", "--config", "simgcd/config.yaml", *HERE, "--model.backbone", "vit", "--out", "now"
+    )
+    assert_same_answer("now", "simgcd")
+    assert sorted(Path("cache").rglob("*.safetensors")) == stored
+    assert sum(passes) == 1 + 8  # to find the grid, and to draw the attention
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_every_key_of_a_saved_config_keeps_its_value(host):
+    saved = yaml.safe_load(Path(host, "config.yaml").read_text())
+    now = yaml.safe_load(interface.printed("fit", f"--config={host}/config.yaml", "--print_config"))
+    assert now["model"]["init_args"].items() >= saved["model"]["init_args"].items()
+    for section in ("data", "partco"):
+        assert now[section].items() >= saved[section].items()
+
+
+def test_a_labels_file_gives_the_same_split():
+    table = GCDDataModule("folder", "photos", labels="labels.csv").table()
+    assert table.known == ["=dunnock", "class0", "class1", "class2"]
+    assert table.split_hash() == metrics("tuned")["split_hash"]
+
+
+def test_a_foreign_hosts_checkpoint_resumes_to_the_same_weights():
+    expected = torch.load("foreign-expected.pt", weights_only=True)
+    seed_everything(0, verbose=False)
+    model, loader = SimGCD(), torch.utils.data.DataLoader(expected["rows"], 16)
+    trainer = make_trainer(PartCoCallback("backbone", "head", dim=4), max_epochs=2)
+    trainer.fit(model, loader, ckpt_path="foreign.ckpt")
+    assert same_weights(model.backbone.blocks[-1].state_dict(), expected["resumed"], 1e-5)
+
+
+def test_every_exported_name_takes_its_arguments_and_has_its_members(released):
+    now = interface.exported()
+    for path, before in released["exported"].items():
+        module, _, name = path.rpartition(".")
+        value, arguments = getattr(import_module(module), name), now[path]["arguments"]
+        by_place = [argument for argument in before["arguments"] if "POSITIONAL" in argument[1]]
+        assert arguments[: len(by_place)] == by_place, path
+        assert [argument for argument in before["arguments"] if argument not in arguments] == []
+        added = [argument for argument in arguments if argument not in before["arguments"]]
+        assert [name for name, _, required in added if required] == [], path
+        assert [member for member in before["members"] if not hasattr(value, member)] == [], path
+
+
+@pytest.mark.parametrize("command", interface.COMMANDS)
+def test_every_flag_exists(command, released):
+    assert len(released["flags"][command]) >= 8
+    assert set(interface.flags(command)) >= set(released["flags"][command])
+
+
+def test_every_bundled_config_is_unchanged(released):
+    assert interface.bundled_configs().items() >= released["configs"].items()
