@@ -16,8 +16,8 @@ from timm import create_model
 
 from partco_lightning import GCDDataModule
 from partco_lightning.backbones import Backbone
+from partco_lightning.hardware import has_bfloat16
 from partco_lightning.methods import SimGCD
-from partco_lightning.runtime import has_bfloat16
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PRECISION = "bf16-mixed" if has_bfloat16(DEVICE) else "32-true"

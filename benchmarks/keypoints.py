@@ -10,9 +10,8 @@ from pathlib import Path
 from common import attached
 from PIL import Image
 
-from partco_lightning.data.sources.benchmarks import locate
+from partco_lightning.datasets.benchmarks import locate
 from partco_lightning.parts.options import Options
-from partco_lightning.plugin.step import request_maps
 
 HEAD = {"beak", "crown", "forehead", "left eye", "right eye"}
 
@@ -23,7 +22,7 @@ def main() -> None:
     parser.add_argument("--backbone", default="facebook/dinov2-small")
     options = parser.parse_args()
     data, backbone = attached("cub", options.root, options.backbone)
-    parts, folder = data.build_parts(request_maps(backbone, Options())), locate("cub", options.root)
+    parts, folder = data.build_parts(Options().request_maps(backbone)), locate("cub", options.root)
     maps = dict(zip(data.table().images, parts.maps[:, 0], strict=True))
     files, names = (
         dict(line.split(maxsplit=1) for line in (folder / name).read_text().splitlines())

@@ -16,8 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from partco_lightning import discover
-from partco_lightning.metrics import gcd_accuracy
+from partco_lightning import discover, gcd_accuracy
 
 
 def arrange(source: Path, photos: Path, long_tail: bool) -> tuple[dict[str, int], int]:
@@ -63,7 +62,7 @@ def main() -> None:
             )
             with (out / "predictions.csv").open(encoding="utf-8") as file:
                 pairs = [(int(row["cluster"]), truth[row["path"]]) for row in csv.DictReader(file)]
-            scores = gcd_accuracy(*torch.tensor(pairs).T, num_old=(count + 1) // 2)
+            scores = gcd_accuracy(*torch.tensor(pairs).T, old_classes=range((count + 1) // 2))
             found = json.loads((out / "metrics.json").read_text())["num_classes"]
             figures = ", ".join(f"{name} {score:.1f}" for name, score in scores.items())
             print(f"Seed {seed}: {figures}; {found} classes found, of {count}", flush=True)

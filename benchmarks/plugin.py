@@ -18,10 +18,9 @@ from torch.utils.data import DataLoader
 from transformers import AutoModel
 
 from partco_lightning import PartCoCallback
-from partco_lightning.data.images import WHOLE, View
+from partco_lightning.features.views import WHOLE, View
 from partco_lightning.metrics import match_clusters
 from partco_lightning.parts.options import Options
-from partco_lightning.plugin.step import request_maps
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from existing import SimGCD
@@ -57,7 +56,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=32)
     options = parser.parse_args()
     data, backbone = attached("cub", options.root, options.backbone)
-    stored, table = data.build_parts(request_maps(backbone, Options())), data.table()
+    stored, table = data.build_parts(Options().request_maps(backbone)), data.table()
 
     class Birds(torch.utils.data.Dataset):
         def __len__(self):
@@ -91,7 +90,7 @@ def main() -> None:
     source, tokens = callback.options.open(mapper.vit), []
     for some in rows.split(options.batch_size):
         pixels = data.feed().pixels.read(some.tolist(), [WHOLE] * len(some))[0]
-        with data.feed().machine.autocast():
+        with data.feed().processor.autocast():
             mapper.vit(pixel_values=pixels)
             source.select(pixels)
             tokens.append(source.frozen_tokens(mapper._frozen.cpu(), torch.arange(len(some))))

@@ -21,11 +21,12 @@ from lightning import Callback
 
 from partco_lightning import GCDDataModule, PartCoCallback
 from partco_lightning.backbones import Backbone
-from partco_lightning.data.part_maps import PartMaps
+from partco_lightning.data.batches import TwoViews
 from partco_lightning.methods import SimGCD, losses
 from partco_lightning.methods.heads import Projector, Prototypes
 from partco_lightning.parts import recipes
 from partco_lightning.parts.heads import ReleaseHead
+from partco_lightning.parts.stored import PartMaps
 
 IMAGES, CLASSES, PARTS, SIZE = 128, 200, 4, 224
 TOGETHER = (
@@ -117,7 +118,8 @@ class HardestBatches(GCDDataModule):
         views = sorted(
             {view for request in requests[:1] for some in request.views for view in some}
         )
-        return self.feed().loader(requests, views, self.table().labels, self.parts.maps)
+        batches = TwoViews(self.feed().reader(views), self.table().labels, self.parts.maps)
+        return self.feed().loader(batches, requests)
 
 
 class Clock(Callback):

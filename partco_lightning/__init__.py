@@ -1,18 +1,27 @@
 """Part-level contrastive learning for Generalized Category Discovery."""
 
+from __future__ import annotations
+
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from partco_lightning.cli.photos import discover, predict
+    from partco_lightning.api import discover, predict
+    from partco_lightning.clustering.discoverer import Discoverer
+    from partco_lightning.data.accuracy import GCDAccuracy
     from partco_lightning.data.datamodule import GCDDataModule
     from partco_lightning.errors import PartCoError, PartCoWarning
-    from partco_lightning.metrics import GCDAccuracy
+    from partco_lightning.metrics import gcd_accuracy
     from partco_lightning.parts.module import PartCo
+    from partco_lightning.parts.whole_view import WholeFirstView
     from partco_lightning.plugin.callback import PartCoCallback
     from partco_lightning.plugin.mixin import PartCoLoss
+    from partco_lightning.runs.embedder import Embedder
+    from partco_lightning.runs.results import Results
 
 __all__ = [
+    "Discoverer",
+    "Embedder",
     "GCDAccuracy",
     "GCDDataModule",
     "PartCo",
@@ -20,28 +29,52 @@ __all__ = [
     "PartCoError",
     "PartCoLoss",
     "PartCoWarning",
+    "Results",
+    "WholeFirstView",
     "discover",
+    "gcd_accuracy",
     "predict",
 ]
 
-# Imported on first use, so that `partco --help` need not wait for torch.
-_HOMES = {
-    "GCDAccuracy": "metrics",
-    "GCDDataModule": "data.datamodule",
+# Imported on first use, so that `partco --help` need not wait for torch, and the plug-in loads in
+# an environment that has nothing else.
+_GUEST = {
     "PartCo": "parts.module",
     "PartCoCallback": "plugin.callback",
     "PartCoError": "errors",
     "PartCoLoss": "plugin.mixin",
     "PartCoWarning": "errors",
-    "discover": "cli.photos",
-    "predict": "cli.photos",
+    "WholeFirstView": "parts.whole_view",
+}
+_PRODUCT = {
+    "Discoverer": "clustering.discoverer",
+    "Embedder": "runs.embedder",
+    "GCDAccuracy": "data.accuracy",
+    "GCDDataModule": "data.datamodule",
+    "Results": "runs.results",
+    "discover": "api",
+    "gcd_accuracy": "metrics",
+    "predict": "api",
+}
+# These need only some of the packages, and an old Lightning beside them does not matter.
+_FOR_IMAGES = ("torch", "numpy", "timm", "pillow", "safetensors", "filelock", "platformdirs")
+_NEEDS = {
+    "Discoverer": ("torch", "numpy", "scipy", "scikit-learn"),
+    "Embedder": (*_FOR_IMAGES, "joblib"),
+    "Results": (*_FOR_IMAGES, "joblib", "scipy"),
+    "gcd_accuracy": ("torch", "numpy", "scipy"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _GUEST:
+        return getattr(import_module(f"{__name__}.{_GUEST[name]}"), name)
+    if name in _PRODUCT:
+        from partco_lightning.requirements import importing
+
+        with importing(name, _NEEDS.get(name)):
+            return getattr(import_module(f"{__name__}.{_PRODUCT[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,8 @@
 """The few collective calls that make several ranks act as one process."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -38,7 +39,7 @@ def gather(rows: Tensor) -> Tensor:
     padded[: len(rows)] = rows.detach()
     pieces = [torch.empty_like(padded) for _ in sizes]
     dist.all_gather(pieces, padded)
-    pieces = [piece[:size] for piece, size in zip(pieces, sizes, strict=True)]
+    pieces = [piece[:size] for piece, size in zip(pieces, sizes)]
     if rows.requires_grad:
         pieces[rank()] = rows.detach() + (rows - rows.detach()) * ranks
     return torch.cat(pieces)
@@ -48,7 +49,17 @@ def gather_views(rows: Tensor) -> Tensor:
     """`gather` for two views in a row: all ranks' first views, then all their second views."""
     if world_size() == 1:
         return rows
-    return gather(rows.unflatten(0, (2, -1)).transpose(0, 1)).transpose(0, 1).flatten(0, 1)
+    by_image = rows.unflatten(0, (2, -1)).transpose(0, 1)
+    return gather(by_image).transpose(0, 1).flatten(0, 1)
+
+
+def on_every_rank(value: T) -> list[T]:
+    """Each rank's `value`, in rank order."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def from_rank_zero(compute: Callable[[], T]) -> T:
@@ -74,5 +85,6 @@ def average_gradients(parameters: Iterable[nn.Parameter]) -> None:
         return
     flat = torch.cat([gradient.flatten() for gradient in gradients]) / world_size()
     dist.all_reduce(flat)
-    for gradient, mean in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+    means = flat.split([gradient.numel() for gradient in gradients])
+    for gradient, mean in zip(gradients, means):
         gradient.copy_(mean.view_as(gradient))

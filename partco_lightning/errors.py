@@ -1,11 +1,26 @@
-"""The one error and the one warning that the package raises for a user's input."""
+"""The errors and the warning that the package raises for a user's input."""
+
+from __future__ import annotations
 
 import warnings
 from collections.abc import Collection
+from numbers import Integral
+from typing import Any
 
 
 class PartCoError(ValueError):
     """Bad input. The message names the cause and the remedy."""
+
+
+class SettingError(PartCoError):
+    """A bad value of one setting, which the command line calls by the flag that was typed."""
+
+    def __init__(self, setting: str, complaint: str) -> None:
+        super().__init__(setting, complaint)
+        self.setting, self.complaint = setting, complaint
+
+    def __str__(self) -> str:
+        return f"{self.setting} {self.complaint}"
 
 
 class PartCoWarning(UserWarning):
@@ -18,13 +33,21 @@ def warn(message: str) -> None:
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
-        raise PartCoError(f"{name} is {value!r}. Choose one of {', '.join(choices)}.")
+        raise SettingError(name, f"is {value!r}. Choose one of {', '.join(choices)}.")
 
 
 def require_range(name: str, value: float, least: float, most: float = float("inf")) -> None:
     if not least <= value <= most or value == float("inf"):
         allowed = f"at least {least}" if most == float("inf") else f"{least} to {most}"
-        raise PartCoError(f"{name} is {value}. Choose {allowed}.")
+        raise SettingError(name, f"is {value}. Choose {allowed}.")
+
+
+def require_integer(name: str, value: Any, least: int, most: float = float("inf")) -> int:
+    """`value` as a plain int, which NumPy's are not."""
+    if not isinstance(value, Integral):
+        raise SettingError(name, f"is {value!r}. Give an integer.")
+    require_range(name, int(value), least, most)
+    return int(value)
 
 
 def require_format(what: str, found: int, newest: int) -> None:

@@ -4,13 +4,19 @@ A GPU works through a queue while Python goes on. To read a result, or to copy f
 waits until that queue is empty. So a step works out its shapes and indices on the CPU.
 """
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor
 
 
+def on_cpu(values: Tensor) -> bool:
+    return values.device.type == "cpu"
+
+
 def send(values: Tensor, device: torch.device) -> Tensor:
     """`values.to(device)`, as one more job in a GPU's queue."""
-    if device.type == "cuda" and values.is_cpu:
+    if device.type == "cuda" and on_cpu(values):
         return values.pin_memory().to(device, non_blocking=True)
     return values.to(device)
 
@@ -25,4 +31,4 @@ def candidates(wanted: Tensor) -> Tensor:
 
     A GPU is not asked which they are: it computes them all, and the caller masks the others out.
     """
-    return wanted.nonzero()[:, 0] if wanted.is_cpu else torch.arange(len(wanted))
+    return wanted.nonzero()[:, 0] if on_cpu(wanted) else torch.arange(len(wanted))

@@ -1,19 +1,23 @@
 """Seeds, progress bars, number formats and piece sizes, shared by every layer."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from partco_lightning.distributed import rank
+from partco_lightning.queueing import on_cpu
 
 _PIECE_ROWS, _ROUND_ROWS = 2048, 256
 
@@ -56,13 +60,28 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             part.training = mode
 
 
-def progress(steps: Iterable[Any] | None, what: str, total: int | None = None) -> "tqdm[Any]":
-    """A progress bar on rank 0, shown once the work has taken a second."""
+def say(message: str) -> None:
+    """One line for the user, from rank 0."""
+    if rank() == 0 and os.environ.get("LOCAL_RANK", "0") == "0":  # also before the ranks meet
+        print(message, file=sys.stderr, flush=True)
+
+
+def progress(steps: Iterable[Any] | None, what: str, total: int | None = None) -> Any:
+    """A progress bar on rank 0, shown once the work has taken a second.
+
+    The plug-in does not require tqdm. Without it, these are the `steps` themselves.
+    """
+    if find_spec("tqdm") is None:
+        return steps
+    from tqdm.auto import tqdm
+
     return tqdm(steps, desc=what, total=total, delay=1, mininterval=1, disable=rank() != 0)
 
 
 def full_precision(like: Tensor) -> torch.autocast:
     """Switch autocast off: similarities divided by 0.07 need more than 8 bits."""
+    if on_cpu(like) and torch.__version__.startswith("1.10."):  # whose general form warns
+        return torch.cpu.amp.autocast(enabled=False)
     return torch.autocast(like.device.type, enabled=False)
 
 
@@ -80,16 +99,9 @@ def by_pieces(function: Callable[..., Tensor], *columns: Tensor) -> Tensor:
     rows. So the last piece is filled up to a round one.
     """
     rows = len(columns[0])
-    if not rows or not columns[0].is_cpu:
+    if not rows or not on_cpu(columns[0]):
         return function(*columns)
-    *whole, last = zip(*(column.split(_PIECE_ROWS) for column in columns), strict=True)
+    *whole, last = zip(*(column.split(_PIECE_ROWS) for column in columns))
     filled = [F.pad(piece, (0, 0, 0, -rows % _ROUND_ROWS), value=1) for piece in last]
     results = [function(*pieces) for pieces in whole]
     return torch.cat([*results, function(*filled)[: len(last[0])]])
-
-
-def has_bfloat16(device_type: str) -> bool:
-    """Whether the hardware multiplies bfloat16 itself. Emulation is slower than float32."""
-    if device_type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device_type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from partco_lightning.backbones.attention import fusing_is_slow, is_plain, run_plain
 from partco_lightning.backbones.last_block import LastBlock, chunk_size
 from partco_lightning.backbones.loading import Architecture, build_vit, load_vit
+from partco_lightning.backbones.source import BackboneSource, ForwardPass
 from partco_lightning.errors import PartCoError
 from partco_lightning.files import fingerprint
 
@@ -21,7 +22,7 @@ _CPU_TOKENS = 1100  # at once through a whole block, so that its activations fit
 
 
 class Backbone(nn.Module):
-    """Maps pixels, or tokens cached by `prefix`, to the class token. A `PatchSource`.
+    """Maps pixels, or tokens cached by `prefix`, to the class token.
 
     A ViT without a class token gives the mean of its patch tokens.
 
@@ -53,8 +54,7 @@ class Backbone(nn.Module):
         self.mean = tuple(statistics.get("mean", IMAGENET_DEFAULT_MEAN))
         self.std = tuple(statistics.get("std", IMAGENET_DEFAULT_STD))
         self._shortcuts = is_plain(self.vit.blocks[-1]) and self.vit.cls_token is not None
-        self.saw_batch, self.passes_before = True, 0
-        self._kept: tuple[Tensor, LastBlock | Tensor, Grid] | None = None
+        self.tap = nn.Identity()  # each training pass goes by here, for whoever has hooked it
 
     def forward(self, images: Tensor) -> Tensor:
         """Pixels, (images, 3, height, width), or cached tokens, (images, tokens, dim)."""
@@ -65,9 +65,9 @@ class Backbone(nn.Module):
         if not len(images):  # a rank's share of a very small dataset
             return [self.vit.patch_embed.proj.weight.new_zeros(0, self.dim) for _ in tails]
         entering, grid = self._entering(images)
-        return [self._pooled(tail, entering, grid) for tail in tails]
+        return [self._pooled(tail, images, entering, grid) for tail in tails]
 
-    def _pooled(self, tail: Any, entering: Tensor, grid: Grid) -> Tensor:
+    def _pooled(self, tail: Any, images: Tensor, entering: Tensor, grid: Grid) -> Tensor:
         blocks, last = tail or self.vit.blocks[self.cut :], None
         tokens = self._run(blocks[:-1] if self._shortcuts else blocks, entering, grid, self.cut)
         if self._shortcuts:
@@ -78,7 +78,7 @@ class Backbone(nn.Module):
         else:
             pooled = self.vit.norm(tokens[:, self.num_prefix_tokens :]).mean(dim=1)
         if torch.is_grad_enabled() and tail is None:
-            self._kept = (entering, last or tokens, grid)
+            self.tap(ForwardPass(images, entering, last or tokens, grid))
         return self.vit.fc_norm(pooled)
 
     def prefix(self, pixels: Tensor) -> Tensor:
@@ -120,41 +120,20 @@ class Backbone(nn.Module):
         asking = weights[:, :, 0] if self.vit.cls_token is not None else weights.mean(dim=2)
         return asking[..., self.num_prefix_tokens :].unflatten(2, grid)
 
-    def select(self, first_view: Tensor) -> slice:
-        """Our hosts make one pass, with the first view in front."""
-        if self._kept is None:
-            raise PartCoError(
-                "The backbone has not run in this step. Call it before the part loss."
-            )
-        return slice(len(first_view))
-
-    def patch_tokens(self, rows: Tensor, mask: Tensor) -> Tensor:
-        assert self._kept is not None
-        _, last, _ = self._kept
-        if not mask.any():
-            return self.vit.patch_embed.proj.weight.new_zeros(0, self.dim)
-        mask = torch.cat([mask.new_zeros(len(mask), self.num_prefix_tokens), mask], dim=1)
-        tokens = last.chosen_tokens(rows, mask) if isinstance(last, LastBlock) else last[rows][mask]
-        return self.vit.norm(tokens)
-
-    def release(self) -> None:
-        self._kept = None
-
-    close = release
+    def partco_source(self) -> BackboneSource:
+        """Asked by PartCo, in place of the hooks that it puts on other ViTs."""
+        return BackboneSource(self)
 
     def freeze(self) -> nn.Module:
+        """A copy of the trainable blocks as they are now."""
         return copy.deepcopy(nn.ModuleList(self.vit.blocks[self.cut :])).requires_grad_(False)
-
-    def frozen_tokens(self, frozen: nn.Module, rows: Tensor) -> Tensor:
-        assert self._kept is not None
-        entering, _, grid = self._kept
-        return self._patches(frozen, entering[rows], grid)
 
     def dense(self, pixels: Tensor) -> Tensor:
         """Every final patch token, of pixels or of cached tokens."""
-        return self._patches(self.vit.blocks[self.cut :], *self._entering(pixels))
+        return self.patches_after(self.vit.blocks[self.cut :], *self._entering(pixels))
 
-    def _patches(self, tail: Any, entering: Tensor, grid: Grid) -> Tensor:
+    def patches_after(self, tail: Any, entering: Tensor, grid: Grid) -> Tensor:
+        """The final patch tokens that the blocks `tail` make of the prefix's tokens."""
         tokens = self._run(tail, entering, grid, self.cut)
         return self.vit.norm(tokens[:, self.num_prefix_tokens :]).unflatten(1, grid)
 

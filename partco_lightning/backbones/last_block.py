@@ -110,7 +110,7 @@ class LastBlock:
 
     def _scaled(self, weight: Tensor, bias: Tensor | None, layer_scale: Any) -> dict[str, Tensor]:
         gamma = getattr(layer_scale, "gamma", weight.new_ones(len(weight)))
-        scaled = {"weight": weight * gamma[:, None]} | (
-            {} if bias is None else {"bias": bias * gamma}
-        )
+        scaled = {"weight": weight * gamma[:, None]}
+        if bias is not None:
+            scaled["bias"] = bias * gamma
         return {name: value.to(self.dtype) for name, value in scaled.items()}

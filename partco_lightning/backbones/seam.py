@@ -1,12 +1,34 @@
 """What the part loss needs from a ViT, ours or anyone's."""
 
-from collections.abc import Callable
-from typing import Protocol
+from __future__ import annotations
+
+from typing import Callable, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from partco_lightning.errors import PartCoError
+
+MOST_PASSES = 8
+"""How many forward passes a source remembers, if nobody asks for their tokens."""
+
 PatchFunction = Callable[[Tensor], Tensor]
 """Pixels, (images, 3, height, width), to patch features, (images, rows, columns, dim)."""
+
+
+class Sighting(NamedTuple):
+    """Where the ViT saw the batch's first view in this step.
+
+    Attributes:
+        passes_before: How many forward passes came before that one.
+        rows: The view's place in that pass.
+        images: What the ViT was given there.
+        unchanged: Whether that is the view as the batch holds it.
+    """
+
+    passes_before: int
+    rows: slice
+    images: Tensor
+    unchanged: bool
 
 
 class PatchSource(Protocol):
@@ -18,16 +40,15 @@ class PatchSource(Protocol):
 
     Attributes:
         dim: Width of a token.
-        saw_batch: Whether the ViT got the first view as the batch holds it. Set by `select`.
-        passes_before: How many passes of the step came before the chosen one. Set by `select`.
     """
 
     dim: int
-    saw_batch: bool
-    passes_before: int
 
-    def select(self, first_view: Tensor) -> slice:
-        """Choose the pass that saw `first_view`, and say where its images lie in that pass."""
+    def select(self, first_view: Tensor) -> Sighting:
+        """Choose the pass that saw `first_view`."""
+
+    def grid(self) -> tuple[int, int]:
+        """Rows and columns of patches in the chosen pass."""
 
     def patch_tokens(self, rows: Tensor, mask: Tensor) -> Tensor:
         """Final tokens, (chosen, dim) in row order, where `mask`, (len(rows), patches), is true."""
@@ -46,3 +67,20 @@ class PatchSource(Protocol):
 
     def dense(self, pixels: Tensor) -> Tensor:
         """A `PatchFunction` with the present weights, outside any step."""
+
+
+def unwrapped(vit: nn.Module) -> nn.Module:
+    """The module inside any wrappers of `torch.compile`, DataParallel and DDP."""
+    if isinstance(vit, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return unwrapped(vit.module)
+    compiled = dict(vit.named_children()).get("_orig_mod")
+    return vit if compiled is None else unwrapped(compiled)
+
+
+def refuse_replica(running: nn.Module, hooked: nn.Module) -> None:
+    """DataParallel runs copies of a module, with its hooks, each on a piece of the batch."""
+    if running is not hooked:
+        raise PartCoError(
+            "nn.DataParallel splits the batch over copies of the ViT, whose tokens PartCo cannot "
+            "follow. Use DistributedDataParallel, or one GPU: CUDA_VISIBLE_DEVICES=0."
+        )

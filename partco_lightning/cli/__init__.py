@@ -1,17 +1,18 @@
 """The `partco` command. This file imports nothing heavy, so that `--help` answers at once."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import sys
 import warnings
-from collections.abc import Sequence
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any
+from typing import Any, Callable, Sequence
 
-from partco_lightning.errors import PartCoError, PartCoWarning
+from partco_lightning.configs import CONFIGS
+from partco_lightning.errors import PartCoError, PartCoWarning, SettingError
+from partco_lightning.requirements import importing
 
-CONFIGS = Path(__file__).parent.parent / "configs"
 COMMANDS = {
     "fit": "train, score and write the results: partco fit --config cub.yaml",
     "validate": "score a checkpoint on the unlabelled training images",
@@ -19,6 +20,10 @@ COMMANDS = {
     "predict": "sort new images: partco predict --ckpt_path FILE --data.root PHOTOS",
     "parts": "build the part maps alone, and draw a preview",
     "estimate-k": "estimate the number of classes, and plot the scores",
+}
+_IN_DISCOVER = {
+    "--data.cache_dir": "--cache-dir",
+    " To start from its weights, use --model.init_from.": " Choose another folder with --out.",
 }
 
 
@@ -29,19 +34,49 @@ def main(args: Sequence[str] | None = None) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         with warnings.catch_warnings():
-            _tidy_warnings()
-            if args[:1] and args[0] in COMMANDS:
-                from partco_lightning.cli.commands import run
-
-                run(args[0], args[1:])
-            else:
-                options = vars(_parser().parse_args(args))
-                from partco_lightning.cli.photos import discover
-
-                discover(**options)
+            _tidy_warnings(lambda message: _as_typed(message, args))
+            _run(args)
     except PartCoError as error:
-        print(f"partco: error: {error}", file=sys.stderr)
+        print(f"partco: error: {_as_typed(error, args)}", file=sys.stderr)
         raise SystemExit(1) from None
+
+
+def _run(args: list[str]) -> None:
+    """Imports come after the checks that can do without them."""
+    command = args[0] if args else ""
+    if command in COMMANDS:
+        with importing(f"partco {command}"):
+            from partco_lightning.cli.config_files import with_configs_found
+            from partco_lightning.cli.spelling import check_flags
+
+            flags, configs = with_configs_found(args[1:])
+            check_flags(command, flags, configs)
+            from partco_lightning.cli.commands import run
+        run(command, flags)
+        return
+    options = vars(_parser().parse_args(args))
+    if command == "doctor":
+        with importing("partco doctor"):
+            from partco_lightning.doctor import examine
+        examine()
+    else:
+        with importing("partco discover"):
+            from partco_lightning.api import discover
+        discover(**options)
+
+
+def _as_typed(problem: object, args: list[str]) -> str:
+    """Its message, with a setting called by the flag that gave it."""
+    message = str(problem)
+    if isinstance(problem, SettingError):
+        flags = [arg.partition("=")[0] for arg in args if arg.startswith("--")]
+        for flag in flags:
+            if flag[2:].rpartition(".")[2].replace("-", "_") == problem.setting:
+                message = f"{flag} {problem.complaint}"
+    if args[:1] == ["discover"]:
+        for of_fit, own in _IN_DISCOVER.items():
+            message = message.replace(of_fit, own)
+    return message
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,6 +91,8 @@ def _parser() -> argparse.ArgumentParser:
     discover = commands.add_parser("discover", help=summary, description=summary)
     for name, text in COMMANDS.items():
         commands.add_parser(name, help=text)
+    summary = "check that each device and number format of this machine gives the right answer"
+    commands.add_parser("doctor", help=summary, description=summary)
     add = discover.add_argument
     add("photos", help="a folder: each sub-folder is a known class, and `unlabelled` is sorted")
     add("--out", help="folder for the results (default: a new one in runs/)")
@@ -64,17 +101,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--epochs", type=int, help="0 gives a first answer without training")
     add("--backbone", help="default: facebook/dinov2-small on a CPU, -base on a GPU")
     add("--cache-dir", help="where tokens and part maps go (default: your cache folder)")
-    add("--seed", type=int, default=0)
+    add("--seed", type=int, default=0, help="seeds the training and the clustering")
     return parser
 
 
-def _tidy_warnings() -> None:
-    """Show our warnings as one line, and hide Lightning's about choices that we made."""
+def _tidy_warnings(reword: Callable[[object], str]) -> None:
+    """Show our warnings as one line."""
     show = warnings.showwarning
 
     def show_briefly(message: Warning | str, category: type[Warning], *rest: Any) -> None:
         if issubclass(category, PartCoWarning):
-            print(f"partco: warning: {message}", file=sys.stderr)
+            print(f"partco: warning: {reword(message)}", file=sys.stderr)
         else:
             show(message, category, *rest)
 

@@ -1,5 +1,5 @@
-"""Seeded clustering in memory that grows with the number of points. Plain PyTorch."""
+"""From features to classes, in memory that grows with the number of images. No Lightning."""
 
-from partco_lightning.clustering.kmeans import kmeans
+from partco_lightning.kmeans.lloyd import kmeans
 
 __all__ = ["kmeans"]

@@ -11,11 +11,11 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from partco_lightning.clustering import snc
-from partco_lightning.clustering.kmeans import kmeans
-from partco_lightning.clustering.refine import refined_kmeans
 from partco_lightning.clustering.whitening import Whitening
 from partco_lightning.errors import PartCoError
-from partco_lightning.metrics import gcd_accuracy
+from partco_lightning.kmeans.lloyd import kmeans
+from partco_lightning.kmeans.refine import refined_kmeans
+from partco_lightning.metrics import accuracy_of_ids
 from partco_lightning.runtime import full_precision, progress
 
 Estimator = Literal["auto", "gcd", "cipr", "silhouette"]
@@ -109,7 +109,8 @@ def _label_free(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
 
     Labels help to cluster where there are any, and the score reads none.
     """
-    points = Whitening(points.shape[1], 2 * known).to(points.device).fit(points, labels)(points)
+    whitening = Whitening(points.shape[1], 2 * known).to(points.device)
+    points = whitening.fit(points, labels)(points)
     silhouette = Silhouette(points, torch.ones_like(labels, dtype=torch.bool))
     most = min(_most(points, known), known + int((labels < 0).sum()))
     fewest = min(max(known, 2), most)
@@ -151,9 +152,8 @@ class Silhouette:
         _, own, sizes = clusters[self.rows].unique(return_inverse=True, return_counts=True)
         if len(sizes) < 2:
             return -1.0
-        sums = self.points.new_zeros(len(sizes), self.points.shape[1]).index_add_(
-            0, own, self.points
-        )
+        sums = self.points.new_zeros(len(sizes), self.points.shape[1])
+        sums.index_add_(0, own, self.points)
         totals = sizes - self.points @ sums.T  # summed distances to each cluster's members
         inside = totals.gather(1, own[:, None])[:, 0] / (sizes[own] - 1).clamp_min(1)
         outside = (totals / sizes).scatter(1, own[:, None], math.inf).amin(dim=1)
@@ -162,11 +162,14 @@ class Silhouette:
 
 
 def _sample(count: int, most: int) -> Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:most].sort().values
+    shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    return shuffled[:most].sort().values
 
 
 def _most(points: Tensor, known: int) -> int:
-    return max(known, min(2, len(points)), min(max(1000, 3 * known), len(points) // 2))
+    """The largest count to try: two images to a class, within a limit that bounds the time."""
+    limit = min(max(1000, 3 * known), len(points) // 2)
+    return max(limit, known, min(2, len(points)))
 
 
 def _ladder(fewest: int, most: int, ratio: float) -> list[int]:
@@ -176,7 +179,7 @@ def _ladder(fewest: int, most: int, ratio: float) -> list[int]:
 
 def _accuracy(clusters: Tensor, classes: Tensor) -> float:
     clusters, classes = (ids.unique(return_inverse=True)[1] for ids in (clusters, classes))
-    return float(gcd_accuracy(clusters, classes, 0)["all"]) / 100
+    return float(accuracy_of_ids(clusters, classes, 0)["all"]) / 100
 
 
 def _scaled(scores: list[float]) -> Tensor:

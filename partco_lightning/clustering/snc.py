@@ -10,7 +10,7 @@ from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from partco_lightning.clustering.nearest import chunks, cluster_means
+from partco_lightning.kmeans.nearest import chunks, cluster_means
 
 
 def hierarchy(points: Tensor, labels: Tensor) -> list[Tensor]:

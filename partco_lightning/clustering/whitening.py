@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from partco_lightning.clustering.nearest import cluster_means
+from partco_lightning.kmeans.nearest import cluster_means
 from partco_lightning.runtime import full_precision
 
 _FEWEST_AXES = 96

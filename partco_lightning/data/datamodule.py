@@ -1,26 +1,41 @@
 """One DataModule for every dataset."""
 
-import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import platformdirs
-from lightning import LightningDataModule, LightningModule, Trainer
+import torch
+from lightning import LightningModule, Trainer
+from torch import nn
 from torch.utils.data import DataLoader
 
 from partco_lightning.backbones import Backbone
 from partco_lightning.backbones.seam import PatchFunction
-from partco_lightning.data.batches import Draws, FirstView
-from partco_lightning.data.feed import Feed, training_views
-from partco_lightning.data.images import CENTRE, Renderer, View
-from partco_lightning.data.inputs import Machine, Pixels
-from partco_lightning.data.part_maps import DenseFeatures, PartMaps, PartRequest, build_part_maps
+from partco_lightning.backbones.statistics import Normalisation, normalisation_of
+from partco_lightning.data.batches import TwoViews
 from partco_lightning.data.png_maps import png_names, read_png_maps
-from partco_lightning.data.sources.load import DATASETS, Split, load_table
-from partco_lightning.data.table import Table
+from partco_lightning.data.sampler import FirstView, HalfLabelledBatches, training_views
+from partco_lightning.datasets.load import DATASETS, Split, load_table
+from partco_lightning.datasets.table import Table
 from partco_lightning.distributed import world_size
 from partco_lightning.errors import PartCoError, require_choice, require_range
+from partco_lightning.features.feed import ImageFeed
+from partco_lightning.features.part_maps import DenseFeatures, build_part_maps
+from partco_lightning.features.pixels import PixelReader
+from partco_lightning.features.views import CENTRE, Renderer, View
+from partco_lightning.hardware import Processor, default_workers
+from partco_lightning.parts.options import PartRequest
+from partco_lightning.parts.stored import PartMaps
+from partco_lightning.plugin.lightnings import base_in_either
 from partco_lightning.runtime import run_seed
+
+if TYPE_CHECKING:
+    from lightning import LightningDataModule
+else:
+    LightningDataModule = base_in_either("LightningDataModule")
+
+_SPLIT_OF_STAGE: dict[str, Split] = {"test": "test", "predict": "predict"}
 
 
 class GCDDataModule(LightningDataModule):
@@ -51,6 +66,8 @@ class GCDDataModule(LightningDataModule):
         holdout: Score on a validation split of the labelled images, drawn with this seed, instead
             of on the unlabelled ones. For choosing settings.
         seed: Seeds the draws. By default the seed given to `seed_everything`, or 0.
+        normalisation: A mean and a deviation per channel, for a ViT of your own. By default those
+            that it tells, or else ImageNet's.
     """
 
     def __init__(
@@ -73,6 +90,7 @@ class GCDDataModule(LightningDataModule):
         part_features: PatchFunction | None = None,
         holdout: int | None = None,
         seed: int | None = None,
+        normalisation: tuple[Sequence[float], Sequence[float]] | None = None,
     ) -> None:
         super().__init__()
         require_choice("dataset", dataset, DATASETS)
@@ -97,22 +115,23 @@ class GCDDataModule(LightningDataModule):
         self.parts: PartMaps | None = None
         self._labels_file, self._png_folder = _path(labels), _path(part_maps)
         self._part_backbone, self._part_features = part_backbone, part_features
+        self._normalisation = normalisation and _checked(*normalisation)
         self._tables: dict[Split, Table] = {}
-        self._feeds: dict[Split, Feed] = {}
+        self._feeds: dict[Split, ImageFeed] = {}
+        self._served: tuple[nn.Module, Processor] | None = None
+        self._given_parts: PartMaps | None = None
         self._may_cache = self._trains = False
 
     def setup(self, stage: str) -> None:
         """Read the dataset and, for training with a PartCo plug-in, build the part maps."""
-        self._may_cache, self._feeds = stage == "fit", {}
+        self._may_cache, self._feeds, self._served = stage == "fit", {}, None
         self._trains = stage == "fit" and (self.trainer is None or self.trainer.max_epochs != 0)
-        table = self.table(
-            "test" if stage == "test" else "predict" if stage == "predict" else "train"
-        )
+        table = self.table(_SPLIT_OF_STAGE.get(stage, "train"))
         if not self._trains:
             return
         self._check_batch_size(len(table))
-        self.parts = None
-        if self.trainer is not None:
+        self.parts = self._given_parts
+        if self.trainer is not None and self.parts is None:
             module = self.trainer.lightning_module
             for plugin in (module, *self.trainer.callbacks):  # type: ignore[attr-defined]
                 ask = getattr(plugin, "part_request", None)
@@ -125,31 +144,45 @@ class GCDDataModule(LightningDataModule):
         trainer.strategy.connect(module)
         self.trainer = module.trainer = trainer
         trainer.datamodule = self  # type: ignore[attr-defined]
+        self.serve(module, processor_of(trainer), trains)
+
+    def serve(self, model: nn.Module, processor: Processor, trains: bool = False) -> None:
+        """Serve `model` without a Trainer."""
+        self._served = (model, processor)
         self._may_cache, self._trains, self._feeds = True, trains, {}
+
+    def restore(self, table: Table, parts: PartMaps | None = None) -> None:
+        """Train on the images, and with the maps, that an interrupted run had."""
+        self._tables["train"], self._given_parts = table, parts
+
+    @property
+    def has_restored_parts(self) -> bool:
+        return self._given_parts is not None
 
     def train_dataloader(self) -> DataLoader[Any]:
         feed = self.feed()
         seed = run_seed() if self.seed is None else self.seed
         crops = self.cached_views if feed.cache else 0
-        draws = Draws(feed.table, self.batch_size, self.first_view, crops, seed)
+        plans = HalfLabelledBatches(feed.table, self.batch_size, self.first_view, crops, seed)
         if self.trainer is not None:
-            loop: Any = self.trainer.fit_loop
-            epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress.current
-            draws.resume(epochs.processed, batches.ready if epochs.ready > epochs.processed else 0)
+            plans.resume(*_position(self.trainer))
         views = training_views(self.first_view, crops) if self._trains else []
         if self._trains and self.tokens_on_device:
             feed.hold_on_device(self.views)
         maps = self.parts.maps if self.parts and self.first_view == "whole" else None
-        return feed.loader(draws, views, feed.table.labels, maps)
+        return feed.loader(TwoViews(feed.reader(views), feed.table.labels, maps), plans)
 
     def val_dataloader(self) -> DataLoader[Any]:
-        return self.feed().unlabelled(self.table().truth)
+        table = self.table()
+        return self.feed().one_pass(table.unlabelled, table.truth)
 
     def test_dataloader(self) -> DataLoader[Any]:
-        return self.feed("test").unlabelled(self.table("test").truth)
+        table = self.table("test")
+        return self.feed("test").one_pass(table.unlabelled, table.truth)
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        return self.feed("predict").unlabelled(self.table("predict").labels)
+        table = self.table("predict")
+        return self.feed("predict").one_pass(table.unlabelled, table.labels)
 
     def table(self, split: Split = "train") -> Table:
         """The images of a split, read and checked once."""
@@ -161,68 +194,95 @@ class GCDDataModule(LightningDataModule):
             self._tables[split] = table if whole else table.held_out(self.holdout or 0)
         return self._tables[split]
 
-    def feed(self, split: Split = "train") -> Feed:
-        """What serves a split to the trainer's model: pixels or, to our hosts, cached tokens."""
+    def feed(self, split: Split = "train") -> ImageFeed:
+        """What serves a split to the model: pixels or, to our hosts, cached tokens."""
         if split not in self._feeds:
-            module = self.trainer.lightning_module if self.trainer else None
-            backbone = getattr(module, "backbone", None)
-            ours = backbone if isinstance(backbone, Backbone) else None
-            machine = Machine.of(self.trainer)
-            workers = self.num_workers
-            if workers is None:
-                workers = 0 if machine.device.type == "cpu" else min(8, (os.cpu_count() or 1) - 1)
-            feed = Feed(self._pixels(split, ours), machine, self.batch_size, workers)
-            if ours is not None:
-                ours.grid(self.image_size, self.image_size)
-                if self.cached_views and getattr(module, "accepts_tokens", False):
-                    budget = self.cache_budget_gb if self._may_cache else None
-                    feed.try_cache(self.cache_dir / "tokens", ours, self.views, budget)
-            self._feeds[split] = feed
+            self._feeds[split] = self._new_feed(split)
         return self._feeds[split]
 
     def build_parts(self, request: PartRequest) -> PartMaps:
         """Maps of the whole training images: imported, found in the cache, or built now."""
-        feed = self.feed()
-        request.backbone.to(feed.machine.device)
+        feed, table = self.feed(), self.table()
+        request.backbone.to(feed.processor.device)
         features = DenseFeatures.of_request(request, feed)
         grid = features.grid()
         if self._png_folder is not None:
-            names = png_names(self.dataset, feed.table, request.order)
+            names = png_names(self.dataset, table, request.order)
             return read_png_maps(self._png_folder, names, grid)
         if self._part_backbone is not None:
-            other = Backbone(self._part_backbone, 0).to(feed.machine.device)
-            pixels = self._pixels("train", other, grid[0] * other.patch_size)
-            features = DenseFeatures(other, other.dense, pixels, feed.machine)
+            other = Backbone(self._part_backbone, 0).to(feed.processor.device)
+            pixels = PixelReader(table, Renderer(grid[0] * other.patch_size, other.mean, other.std))
+            features = DenseFeatures(other, other.dense, pixels, feed.processor)
         if self._part_features is not None:
-            pixels = self._pixels("train", None)
-            features = DenseFeatures.of_function(self._part_features, pixels, feed.machine)
-        return build_part_maps(feed.table, features, grid, request.settings, self.cache_dir)
+            pixels = PixelReader(table, Renderer(self.image_size))
+            features = DenseFeatures.of_function(self._part_features, pixels, feed.processor)
+        return build_part_maps(features, grid, request.settings, self.cache_dir)
 
     @property
     def views(self) -> list[View]:
         """The views that the present stage caches."""
-        return [
-            *(training_views(self.first_view, self.cached_views) if self._trains else []),
-            CENTRE,
-        ]
+        trained_on = training_views(self.first_view, self.cached_views) if self._trains else []
+        return [*trained_on, CENTRE]
 
-    def _pixels(self, split: Split, backbone: Backbone | None, size: int | None = None) -> Pixels:
-        statistics = () if backbone is None else (backbone.mean, backbone.std)
-        return Pixels(self.table(split), Renderer(size or self.image_size, *statistics))
+    def _new_feed(self, split: Split) -> ImageFeed:
+        model, processor = self._served or _served_by(self.trainer)
+        backbone = getattr(model, "backbone", None)
+        if isinstance(backbone, Backbone) and self._normalisation is not None:
+            raise PartCoError("Our own backbones know their normalisation. Leave it out.")
+        if isinstance(backbone, Backbone):
+            backbone.grid(self.image_size, self.image_size)
+            normalisation = Normalisation(backbone.mean, backbone.std)
+        else:
+            normalisation = self._normalisation or normalisation_of(model)
+        workers = self.num_workers
+        if workers is None:
+            ranks = self.trainer.num_devices if self.trainer else 1
+            workers = default_workers(processor.device, ranks)
+        pixels = PixelReader(self.table(split), Renderer(self.image_size, *normalisation))
+        feed = ImageFeed(pixels, processor, self.batch_size, workers)
+        takes_tokens = getattr(model, "accepts_tokens", False)
+        if isinstance(backbone, Backbone) and takes_tokens and self.cached_views:
+            budget = self.cache_budget_gb if self._may_cache else None
+            feed.try_cache(self.cache_dir / "tokens", backbone, self.views, budget)
+        return feed
 
     def _check_batch_size(self, images: int) -> None:
         size, ranks = self.batch_size, world_size()
         if size > images:
             raise PartCoError(
                 f"The batch size {size} is larger than the dataset, which has {images} images. "
-                f"Use --data.batch_size {images // ranks * ranks} or less."
+                f"Use --data.batch_size {images} or less."
             )
-        if size % ranks:
-            nearest = [n for n in (size - size % ranks, size + ranks - size % ranks) if n]
+        if size < ranks:
             raise PartCoError(
                 f"{ranks} devices cannot share a batch of {size}, which is the global size. "
-                f"Use --data.batch_size {' or '.join(map(str, nearest))}."
+                f"Use --data.batch_size {ranks} or more."
             )
+
+
+def processor_of(trainer: Trainer) -> Processor:
+    autocast = trainer.precision_plugin.forward_context
+    return Processor(trainer.strategy.root_device, trainer.precision, autocast)
+
+
+def _served_by(trainer: Trainer | None) -> tuple[nn.Module, Processor]:
+    if trainer is None:
+        return nn.Identity(), Processor(torch.device("cpu"))
+    return trainer.lightning_module, processor_of(trainer)
+
+
+def _position(trainer: Trainer) -> tuple[int, int]:
+    """The epoch, and the batches of it that are done. Lightning has no public way to the latter."""
+    loop: Any = trainer.fit_loop
+    epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress.current
+    is_within_epoch = epochs.ready > epochs.processed
+    return trainer.current_epoch, batches.ready if is_within_epoch else 0
+
+
+def _checked(mean: Sequence[float], std: Sequence[float]) -> Normalisation:
+    if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
+        raise PartCoError("normalisation needs three means, and three deviations above 0.")
+    return Normalisation(tuple(map(float, mean)), tuple(map(float, std)))
 
 
 def _path(given: str | Path | None) -> Path | None:

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from partco_lightning.data.images import UNREADABLE
-from partco_lightning.data.part_maps import PartMaps
-from partco_lightning.data.sources.benchmarks import BENCHMARKS
-from partco_lightning.data.table import Table
+from partco_lightning.datasets.benchmarks import BENCHMARKS
+from partco_lightning.datasets.table import Table
 from partco_lightning.errors import PartCoError
 from partco_lightning.files import write_whole
 from partco_lightning.parts.labeller import Order
+from partco_lightning.parts.stored import PartMaps, read_png
 from partco_lightning.runtime import progress
 
 
@@ -53,24 +52,16 @@ def read_png_maps(folder: Path, names: list[str], grid: tuple[int, int]) -> Part
             f"{len(missing)} of {len(names)} part maps are missing from {folder}, such as "
             f"{missing[0]}. --data.part_maps must name the folder that holds that path."
         )
-    maps = np.stack([_read(folder / name, grid) for name in progress(names, "Reading part maps")])
-    ids = np.union1d([0], np.unique(maps))
-    if len(ids) == 1:
-        raise PartCoError(f"Every part map in {folder} is all background. Use other maps.")
-    numbered = torch.from_numpy(np.searchsorted(ids, np.arange(256)).astype(np.uint8)[maps])
-    return PartMaps(numbered[:, None].expand(-1, 2, -1, -1), (len(ids) - 1, len(ids) - 1))
+    maps = [_read(folder / name, grid) for name in progress(names, "Reading part maps")]
+    return PartMaps.imported(maps, folder)
 
 
 def _read(path: Path, grid: tuple[int, int]) -> np.ndarray:
-    try:
-        with Image.open(path) as image:
-            found = (image.height, image.width)
-            if found == grid:
-                # A palette's indices and 16-bit values are ids as they stand.
-                return np.asarray(image if image.mode == "P" else image.convert("L"))
-    except UNREADABLE as error:
-        raise PartCoError(f"The part map {path} cannot be read: {error}. Replace it.") from error
-    raise PartCoError(
-        f"The part map {path} has a {found[0]}x{found[1]} grid, but the backbone's is "
-        f"{grid[0]}x{grid[1]}. Use maps made for this patch size, or leave out --data.part_maps."
-    )
+    found = read_png(path)
+    if found.shape != grid:
+        raise PartCoError(
+            f"The part map {path} has a {found.shape[0]}x{found.shape[1]} grid, but the backbone's "
+            f"is {grid[0]}x{grid[1]}. Use maps made for this patch size, or leave out "
+            "--data.part_maps."
+        )
+    return found

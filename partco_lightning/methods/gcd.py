@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from partco_lightning.clustering.sorting import Clusterer
+from partco_lightning.clustering.discoverer import Clusterer
 from partco_lightning.data.batches import Batch
 from partco_lightning.distributed import gather_views
 from partco_lightning.errors import require_range
 from partco_lightning.methods import losses
 from partco_lightning.methods.heads import Projector, WideLayer
 from partco_lightning.methods.host import Host
-from partco_lightning.methods.record import Record
+from partco_lightning.methods.record import ModelRecord
 
 
 class GCD(Host):
@@ -28,7 +28,7 @@ class GCD(Host):
         super().__init__(**kwargs)
         require_range("head_width", head_width, 1, 2**20)
 
-    def build_heads(self, dim: int, record: Record) -> None:
+    def build_heads(self, dim: int, record: ModelRecord) -> None:
         self.projector, self.wide = Projector(dim), WideLayer(self.settings.head_width)
 
     def training_step(self, batch: Batch, _: int) -> Tensor:

@@ -54,7 +54,8 @@ class WideLayer(nn.Linear):
         """
         sizes = [a - b for a, b in zip(widths, [*widths[1:], 0], strict=True)]
         pieces = F.normalize(self.weight, dim=1).split(sizes[::-1])
-        grams = torch.stack([piece.T @ piece for piece in pieces]).to(h.dtype).cumsum(0).flip(0)
+        grams_of_pieces = torch.stack([piece.T @ piece for piece in pieces]).to(h.dtype)
+        grams = grams_of_pieces.cumsum(0).flip(0)
         with full_precision(h):
             products = h @ grams @ h.T
         lengths = products[0].diagonal().sqrt()

@@ -1,39 +1,38 @@
-"""What every host shares: the backbone, the class count, the optimiser and evaluation."""
+"""The base of every GCD method: it connects one to the data, the Discoverer and Lightning."""
 
 import math
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
-from lightning import LightningModule
-from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor, nn
 
 from partco_lightning.backbones import Backbone
 from partco_lightning.backbones.loading import load_strictly
-from partco_lightning.clustering.count import Estimate, Estimator, estimate_count
-from partco_lightning.clustering.sorting import Clusterer, cluster_centres
+from partco_lightning.clustering.count import Estimate, Estimator
+from partco_lightning.clustering.discoverer import MOST_CLASSES, Clusterer, Discoverer
+from partco_lightning.clustering.whitening import Whitening
+from partco_lightning.data.accuracy import GCDAccuracy
 from partco_lightning.data.datamodule import GCDDataModule
-from partco_lightning.data.images import CENTRE, View
-from partco_lightning.distributed import from_rank_zero
-from partco_lightning.errors import PartCoError, require_range
+from partco_lightning.distributed import from_rank_zero, gather_views
+from partco_lightning.errors import PartCoError, SettingError, require_choice, require_range
+from partco_lightning.features.views import CENTRE, View
+from partco_lightning.hardware import Processor
+from partco_lightning.methods import optimising, registry
+from partco_lightning.methods.divergence import Diverged, DivergenceWatch
 from partco_lightning.methods.heads import unit
-from partco_lightning.methods.record import Record, read_checkpoint
-from partco_lightning.metrics import GCDAccuracy
-from partco_lightning.runtime import (
-    derive_seed,
-    evaluating,
-    full_precision,
-    own_random_stream,
-    run_seed,
-)
+from partco_lightning.methods.losses import STUDENT_TEMPERATURE
+from partco_lightning.methods.record import ModelRecord
+from partco_lightning.methods.starting import EarlierRun
+from partco_lightning.runtime import derive_seed, evaluating, own_random_stream, run_seed, say
 
-_MOST_CLASSES = 100_000
-_CENTRE_TEMPERATURE = 0.1
+_PUBLISHED_EPOCHS = 200
+_SAVED_ESTIMATE = "partco_estimate"
 
 
-class Sorted(NamedTuple):
-    """For some images: their rows in the table, unit features, clusters and confidence."""
+class Predictions(NamedTuple):
+    """For N images: their rows in the table, unit features, (N, dim), clusters and confidence."""
 
     ids: Tensor
     features: Tensor
@@ -43,6 +42,8 @@ class Sorted(NamedTuple):
 
 class Host(LightningModule):
     """A GCD method on a ViT. It trains with a `GCDDataModule`.
+
+    A method writes `build_heads` and `training_step`, and sets the class attributes that differ.
 
     Args:
         backbone: A timm name, a Hugging Face DINOv2 name or a local path.
@@ -58,10 +59,23 @@ class Host(LightningModule):
         init_from: Start from the weights in this checkpoint.
     """
 
-    accepts_tokens = True
+    classifier: str | None = None
+    """The name of the submodule that maps features, (N, dim), to cosine logits, (N, K)."""
     default_clustering: Clusterer | None = None
+    """The k-means that gives the answer. With None the classifier does, if there is one."""
+    whitens = False
+    """Whether the features are whitened for that k-means."""
+    accepts_tokens = True
+    """False for a method that needs pixels, and so does without the token cache."""
     decays_biases = False
+    """Whether weight decay covers biases and norms too."""
+
     centres: Tensor
+    gather_views = staticmethod(gather_views)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        registry.register(cls)
 
     def __init__(
         self,
@@ -85,40 +99,28 @@ class Host(LightningModule):
         for name in ("lr", "backbone_lr_scale", "final_lr_scale", "weight_decay"):
             require_range(name, self.settings[name], 0)
         require_range("supervised_weight", supervised_weight, 0, 1)
-        if isinstance(num_classes, int):
-            require_range("num_classes", num_classes, 1, _MOST_CLASSES)
-        self.clustering = clustering or self.default_clustering
+        require_choice("estimator", estimator, get_args(Estimator))
+        if isinstance(num_classes, str):
+            require_choice("num_classes", num_classes, ["auto"])
+        elif num_classes is not None:
+            require_range("num_classes", num_classes, 1, MOST_CLASSES)
+        last_resort: Clusterer | None = None if self.is_parametric else "balanced"
+        self.clustering = clustering or self.default_clustering or last_resort
+        if self.clustering is not None:
+            require_choice("clustering", self.clustering, get_args(Clusterer))
         self.count_estimate: Estimate | None = None
-        self._record: Record | None = None
+        self._record: ModelRecord | None = None
+        self._data: GCDDataModule | None = None
+        self._awaits_checkpoint = False
         self._centres_at = -1
 
-    @property
-    def backbone(self) -> Backbone:
-        """Loaded on first use, so that a checkpoint can supply it instead."""
-        if "backbone" not in self._modules:
-            self._modules["backbone"] = Backbone(
-                self.settings.backbone, self.settings.trainable_blocks
-            )
-        return self._modules["backbone"]  # type: ignore[return-value]
+    # What a method writes, or may replace.
 
-    @property
-    def record(self) -> Record:
-        if self._record is None:
-            raise PartCoError("The model is not trained. Give a run's last.ckpt as ckpt_path.")
-        return self._record
-
-    @property
-    def data(self) -> GCDDataModule:
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, GCDDataModule):
-            raise PartCoError(f"{type(self).__name__} needs datamodule=GCDDataModule(...).")
-        return data
-
-    def build_heads(self, dim: int, record: Record) -> None:
-        """Create the method's own modules, once K is known."""
+    def build_heads(self, dim: int, record: ModelRecord) -> None:
+        """Create the method's own modules. `dim` is the backbone's; K is `record.num_classes`."""
 
     def forward(self, images: Tensor) -> Tensor:
-        """The features by which images are sorted, (images, dim)."""
+        """The features by which images are sorted, (images, dim), from pixels or cached tokens."""
         return self.backbone(self.prompted(images))
 
     def prompted(self, images: Tensor) -> Tensor:
@@ -126,70 +128,44 @@ class Host(LightningModule):
         return images
 
     def logits(self, features: Tensor) -> Tensor:
-        """Scores whose softmax is the confidence. Here they come from the centres of k-means."""
-        with full_precision(features):
-            return -torch.cdist(features, self.centres.to(features)).square() / _CENTRE_TEMPERATURE
-
-    def configure_model(self) -> None:
-        if self._record is None and self._trainer is not None and self.trainer.state.fn == "fit":
-            # Lightning makes the GPU the default device here. That would put files, indices and
-            # pinned memory there while K is estimated, and draw the heads from another generator.
-            with torch.device("cpu"):
-                self._build_for_data()
-
-    def _build_for_data(self) -> None:
-        table = self.data.table()
-        start = self._load_start()
-        count, estimator = self._count_classes(start)
-        if count < len(table.known):
-            raise PartCoError(
-                f"num_classes is {count}, but {len(table.known)} classes are known already. It "
-                "counts known and new classes together, so raise it."
-            )
-        host = f"{type(self).__module__}.{type(self).__qualname__}"
-        shape = (self.backbone.architecture, self.data.image_size)
-        self._build(Record(host, *shape, table.known, count, estimator, table.split_hash()))
-        if start is not None:
-            self._load_heads(start[0]["state_dict"])
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.record.store(checkpoint)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        record = Record.of(checkpoint)
-        if self._trainer is not None and self.trainer.state.fn == "fit":
-            if record.split != self.record.split:
-                raise PartCoError(
-                    "The checkpoint was trained on other images or labels, so it cannot be resumed "
-                    "here. To start from its weights, use --model.init_from."
-                )
-        else:
-            self._modules["backbone"] = Backbone(
-                record.architecture, self.settings.trainable_blocks
-            )
-        self._build(record)
-        load_strictly(self, checkpoint["state_dict"], "the checkpoint")
-
-    def configure_optimizers(self) -> Any:
-        # Lightning refuses to clip the gradients of a fused optimiser.
-        fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
-        return torch.optim.SGD(self.parameter_groups(), momentum=0.9, fused=fused)
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        self.backbone.release()
+        """Scores, (images, K), whose softmax is the confidence."""
+        if self.classifier is None:
+            return Discoverer.with_centres(self.centres).logits(features)
+        return self.get_submodule(self.classifier)(features) / STUDENT_TEMPERATURE
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        settings = self.settings
-        groups: dict[tuple[float, float], list[Tensor]] = {}
-        for name, parameter in self.named_parameters():
-            if parameter.requires_grad:
-                scale = settings.backbone_lr_scale if name.startswith("backbone.") else 1
-                decay = settings.weight_decay if parameter.ndim > 1 or self.decays_biases else 0
-                groups.setdefault((settings.lr * scale, decay), []).append(parameter)
-        return [
-            {"params": parameters, "lr": lr, "initial_lr": lr, "weight_decay": decay}
-            for (lr, decay), parameters in sorted(groups.items(), key=lambda g: g[0], reverse=True)
-        ]
+        return optimising.grouped_parameters(self, self.settings, self.decays_biases)
+
+    def start_from(self, earlier: EarlierRun) -> None:
+        """Take the backbone of `init_from`. Its heads are taken once ours exist."""
+        earlier.load_backbone(self.backbone)
+
+    def to_cluster(self) -> tuple[Tensor, Tensor]:
+        """The points, (images, dim), and visible labels from which the centres are found."""
+        return self._by_content(self.features())
+
+    # What it can use.
+
+    @property
+    def backbone(self) -> Backbone:
+        """Loaded on first use, so that a checkpoint can supply it instead."""
+        with suppress(AttributeError):
+            return nn.Module.__getattr__(self, "backbone")  # type: ignore[return-value]
+        self._keep(Backbone(self.settings.backbone, self.settings.trainable_blocks))
+        return self.backbone
+
+    @property
+    def record(self) -> ModelRecord:
+        if self._record is None:
+            raise PartCoError("The model is not trained. Give a run's last.ckpt as ckpt_path.")
+        return self._record
+
+    @property
+    def data(self) -> GCDDataModule:
+        data = getattr(self._trainer_if_any(), "datamodule", None) or self._data
+        if not isinstance(data, GCDDataModule):
+            raise PartCoError(f"{type(self).__name__} needs datamodule=GCDDataModule(...).")
+        return data
 
     @property
     def epochs(self) -> int:
@@ -198,60 +174,159 @@ class Host(LightningModule):
             return max(self.trainer.max_epochs, 1)
         if self.trainer.max_steps > 0:
             return math.ceil(self.trainer.max_steps / self.trainer.num_training_batches)
-        return 200
+        return _PUBLISHED_EPOCHS
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        """The rate is a function of the epoch, so there is no scheduler to restore."""
-        cosine = (1 + math.cos(math.pi * min(self.current_epoch / self.epochs, 1))) / 2
-        scale = self.settings.final_lr_scale + (1 - self.settings.final_lr_scale) * cosine
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = group["initial_lr"] * scale
+    @property
+    def is_parametric(self) -> bool:
+        """Whether it has a classifier: a declared one, or its own `logits`."""
+        return self.classifier is not None or type(self).logits is not Host.logits
 
     def mix(self, unsupervised: Tensor, supervised: Tensor) -> Tensor:
-        """The logged total."""
+        """Their sum by `supervised_weight`, which it logs as `loss`."""
         share = self.settings.supervised_weight
         loss = (1 - share) * unsupervised + share * supervised
         self.log("loss", loss.detach(), on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
         return loss
 
     def features(self, view: View = CENTRE) -> Tensor:
-        """Unit features of every training image, in the table's order."""
-        self.to(self.trainer.strategy.root_device)
+        """Unit features of every training image, (images, dim), in the table's order."""
+        feed = self.data.feed()
+        self.to(feed.processor.device)
+        has_heads = self._record is not None
         with evaluating(self):
-            return unit(self.data.feed().features(self.forward, view))
+            features = feed.features(self.forward if has_heads else self.backbone, view)
+        if not features.isfinite().all():
+            raise Diverged(f"the features are not finite after step {self.global_step}")
+        return unit(features)
+
+    # The answer, with or without a Trainer.
+
+    def use(self, data: GCDDataModule, processor: Processor, trains: bool = False) -> None:
+        """Work on `data` outside a Trainer."""
+        self._data = data
+        data.serve(self, processor, trains)
 
     def estimate(self, estimator: Estimator) -> Estimate:
         """K from the present features and the visible labels."""
         features, labels = self._by_content(self.features())
-        return from_rank_zero(lambda: estimate_count(features, labels, estimator))
+        return from_rank_zero(lambda: Discoverer(counting=estimator).count(features, labels))
 
-    def to_cluster(self) -> tuple[Tensor, Tensor]:
-        """The points and visible labels from which the centres are found."""
-        return self._by_content(self.features())
+    def build_for_data(self) -> None:
+        """Find K, and create the heads."""
+        table, start = self.data.table(), self.settings.init_from
+        earlier = None if start is None else EarlierRun.read(start)
+        if earlier is not None:
+            self.start_from(earlier)
+        count, estimator = self._count_classes(earlier)
+        if count < len(table.known):
+            raise SettingError(
+                "num_classes",
+                f"is {count}, but {len(table.known)} classes are known already. It counts known "
+                "and new classes together, so raise it.",
+            )
+        record = ModelRecord(
+            host=registry.name_of(type(self)),
+            architecture=self.backbone.architecture,
+            image_size=self.data.image_size,
+            known=table.known,
+            num_classes=count,
+            estimator=estimator,
+            split=table.split_hash(),
+        )
+        self._build(record)
+        if earlier is not None:
+            earlier.load_heads(self, record, self.classifier)
 
     def update_centres(self) -> None:
         """Cluster the training images, unless the weights are as they were last time."""
-        if self.clustering is not None and self._centres_at != self.global_step:
-            points, labels = self.to_cluster()
-            arguments = (points, self.record.num_classes, labels, self.clustering, run_seed())
-            self.centres.copy_(from_rank_zero(lambda: cluster_centres(*arguments).cpu()))
-            self._centres_at = self.global_step
+        if self.clustering is None or self._centres_at == self.global_step:
+            return
+        points, labels = self.to_cluster()
+        discoverer = Discoverer(
+            self.record.num_classes,
+            clustering=self.clustering,
+            normalise=False,
+            whiten=self.whitens,
+            random_state=run_seed(),
+        )
 
-    def sort(self, ids: Tensor, features: Tensor) -> Sorted:
+        def find() -> tuple[Tensor, Whitening | None]:
+            found = discoverer.find_centres(points, labels)
+            return found.centres_.cpu(), found.whitening_ and found.whitening_.cpu()
+
+        centres, whitening = from_rank_zero(find)
+        self.centres.copy_(centres)
+        if whitening is not None:
+            self.whitening.load_state_dict(whitening.state_dict())
+        self._centres_at = self.global_step
+
+    def sort(self, ids: Tensor, features: Tensor) -> Predictions:
+        """The answer for the output of `forward`."""
         features = unit(features)
-        logits = Host.logits(self, features) if self.clustering else self.logits(features)
-        confidence, clusters = logits.softmax(dim=1).max(dim=1)
-        return Sorted(ids, features, clusters, confidence)
+        if self.clustering is None:
+            confidence, clusters = self.logits(features).softmax(dim=1).max(dim=1)
+            return Predictions(ids, features, clusters, confidence)
+        discoverer = Discoverer.with_centres(self.centres, self.whitening if self.whitens else None)
+        return Predictions(ids, *discoverer.assign(features))
+
+    def continue_from(self, checkpoint: dict[str, Any]) -> None:
+        """Call before `fit` resumes. Lightning shows a checkpoint only after K would be counted."""
+        record = ModelRecord.of(checkpoint)
+        self._awaits_checkpoint = checkpoint["global_step"] > 0
+        if record.estimator is not None:
+            scores = checkpoint.get(_SAVED_ESTIMATE, {})
+            self.count_estimate = Estimate(record.num_classes, record.estimator, scores)
+
+    # Lightning's hooks. A method that overrides one calls ours too.
+
+    def configure_model(self) -> None:
+        if self._record is None and self._is_fitting() and not self._awaits_checkpoint:
+            # Lightning makes the GPU the default device here. That would put files, indices and
+            # pinned memory there while K is estimated, and draw the heads from another generator.
+            with torch.device("cpu"):
+                self.build_for_data()
+
+    def configure_callbacks(self) -> list[Callback]:
+        present = self.trainer.callbacks  # type: ignore[attr-defined]
+        return [] if any(isinstance(c, DivergenceWatch) for c in present) else [DivergenceWatch()]
+
+    def configure_optimizers(self) -> Any:
+        # Lightning refuses to clip the gradients of a fused optimiser.
+        fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
+        return optimising.sgd(self.parameter_groups(), fused)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.record.store(checkpoint)
+        if self.count_estimate is not None:
+            checkpoint[_SAVED_ESTIMATE] = self.count_estimate.scores
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        record = ModelRecord.of(checkpoint)
+        if self._is_fitting():
+            record.require_split(self.data.table().split_hash())
+        else:
+            self._keep(Backbone(record.architecture, self.settings.trainable_blocks))
+        self._build(record)
+        load_strictly(self, checkpoint["state_dict"], "the checkpoint")
 
     def on_fit_start(self) -> None:
         self._centres_at = -1
         self.update_centres()
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """The rate is a function of the epoch, so there is no scheduler to restore."""
+        if self.trainer.lr_scheduler_configs:  # the method has its own
+            return
+        progress = self.current_epoch / self.epochs
+        scale = optimising.cosine_scale(progress, self.settings.final_lr_scale)
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * scale
+
     def on_train_end(self) -> None:
         self.update_centres()
 
     def on_validation_start(self) -> None:
-        if self.trainer.state.fn == "fit":
+        if self._is_fitting():
             self.update_centres()
         self._accuracy.reset()
 
@@ -275,13 +350,50 @@ class Host(LightningModule):
         images, _classes, ids = batch
         return self.sort(ids, self(images))._asdict()
 
-    def _build(self, record: Record) -> None:
+    def _build(self, record: ModelRecord) -> None:
         self._record, dim = record, self.backbone.dim
         self._accuracy = GCDAccuracy(len(record.known))
         if self.clustering is not None:
             self.register_buffer("centres", torch.zeros(record.num_classes, dim))
         with own_random_stream(derive_seed(run_seed(), "heads")):
             self.build_heads(dim, record)
+        if self.classifier is not None and self.classifier not in dict(self.named_modules()):
+            raise PartCoError(
+                f"{type(self).__name__} declares the classifier {self.classifier!r}, which its "
+                "build_heads did not create. Create it there, or correct the name."
+            )
+        if self.clustering is not None:
+            width = self._feature_width(record.image_size)
+            if self.whitens:
+                self.whitening = Whitening(width, record.num_classes)
+                width = self.whitening.width
+            self.centres = torch.zeros(record.num_classes, width)
+
+    def _feature_width(self, image_size: int) -> int:
+        """What `forward` gives, which a method may have changed."""
+        backbone = self.backbone
+        if type(self).forward is Host.forward:
+            return backbone.dim
+        rows, columns = backbone.grid(image_size, image_size)
+        tokens = (backbone.num_prefix_tokens + rows * columns, backbone.dim)
+        blank = torch.zeros(1, *(tokens if self.accepts_tokens else (3, image_size, image_size)))
+        device = next(backbone.parameters()).device
+        with evaluating(self.to(device)):
+            return self(blank.to(device)).shape[1]
+
+    def _count_classes(self, earlier: EarlierRun | None) -> tuple[int, str | None]:
+        """K, and what estimated it."""
+        count, table = self.settings.num_classes, self.data.table()
+        if count is None and earlier is not None and earlier.record.known == table.known:
+            return earlier.record.num_classes, earlier.record.estimator
+        count = count or table.num_classes or "auto"
+        if count != "auto":
+            return int(count), None
+        estimate = self.count_estimate
+        if estimate is None:
+            estimate = self.count_estimate = self.estimate(self.settings.estimator)
+            say(f"Estimated {estimate.num_classes} classes ({estimate.estimator}).")
+        return estimate.num_classes, estimate.estimator
 
     def _by_content(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Features and visible labels in an order that file names cannot leak into."""
@@ -289,33 +401,14 @@ class Host(LightningModule):
         order = table.by_content()
         return features[order], torch.from_numpy(table.labels[order]).to(features.device)
 
-    def _count_classes(self, start: tuple[Any, Record] | None) -> tuple[int, str | None]:
-        count = self.settings.num_classes
-        if count is None and start is not None and start[1].known == self.data.table().known:
-            return start[1].num_classes, start[1].estimator
-        count = count or self.data.table().num_classes or "auto"
-        if count != "auto":
-            return int(count), None
-        estimate = self.count_estimate = self.estimate(self.settings.estimator)
-        rank_zero_info(f"Estimated {estimate.num_classes} classes ({estimate.estimator}).")
-        return estimate.num_classes, estimate.estimator
+    def _keep(self, backbone: Backbone) -> None:
+        nn.Module.__setattr__(self, "backbone", backbone)  # as a submodule, behind the property
 
-    def _load_start(self) -> tuple[dict[str, Any], Record] | None:
-        if self.settings.init_from is None:
-            return None
-        checkpoint, record = read_checkpoint(Path(self.settings.init_from).expanduser())
-        load_strictly(
-            self.backbone, _below("backbone", checkpoint["state_dict"]), self.settings.init_from
-        )
-        return checkpoint, record
+    def _trainer_if_any(self) -> Trainer | None:
+        with suppress(RuntimeError):
+            return self.trainer
+        return None
 
-    def _load_heads(self, weights: dict[str, Tensor]) -> None:
-        """A head that the checkpoint's method does not have keeps its fresh start."""
-        for name, head in self.named_children():
-            if name != "backbone" and _below(name, weights):
-                load_strictly(head, _below(name, weights), f"{self.settings.init_from} ({name})")
-
-
-def _below(module: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    prefix = f"{module}."
-    return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+    def _is_fitting(self) -> bool:
+        trainer = self._trainer_if_any()
+        return trainer is not None and trainer.state.fn == "fit"

@@ -4,8 +4,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from partco_lightning.clustering.refine import refined_kmeans
-from partco_lightning.clustering.whitening import Whitening
+from partco_lightning.clustering.discoverer import Discoverer
 
 _LEAST_SHARE = 1e-4
 
@@ -14,8 +13,9 @@ def find_pseudo_labels(
     points: Tensor, labels: Tensor, beliefs: Tensor, k: int, seed: int
 ) -> Tensor:
     """Each point's cluster. `beliefs`, (N,), are the classifier's answers so far."""
-    points = Whitening(points.shape[1], k).to(points.device).fit(points, labels)(points)
-    clusters = refined_kmeans(points, k, labels, restarts=1, rounds=4, seed=seed).clusters
+    discoverer = Discoverer(k, normalise=False, restarts=1, rounds=4, random_state=seed)
+    found = discoverer.find_centres(points, labels).assign(points)
+    clusters = labels.where(labels >= 0, found.clusters)
     return renumbered(clusters.cpu(), beliefs.cpu(), k, int(labels.max()) + 1)
 
 

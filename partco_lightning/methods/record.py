@@ -6,18 +6,20 @@ from typing import Any
 
 from partco_lightning.backbones.loading import Architecture, read_weights
 from partco_lightning.errors import PartCoError, require_format
+from partco_lightning.labels import new_names
 
 KEY = "partco_lightning"
 FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Record:
+class ModelRecord:
     """Plain values only.
 
     Attributes:
-        host: The host's class path.
+        host: The host's name in the registry.
         known: Names of the known classes, which are the first clusters.
+        num_classes: K: known and new classes together.
         estimator: What estimated `num_classes`; None if it was given.
         split: The hash of the training images and their labels.
     """
@@ -32,20 +34,21 @@ class Record:
 
     @property
     def names(self) -> list[str]:
-        """Every cluster's name. A new one is called after its id, and unlike any known class."""
-        taken, names = set(self.known), list(self.known)
-        for cluster in range(len(self.known), self.num_classes):
-            name = f"new_{cluster:03}"
-            while name in taken:
-                name += "_"
-            names.append(name)
-        return names
+        """Every cluster's name."""
+        return [*self.known, *new_names(self.known, self.num_classes)]
+
+    def require_split(self, split: str) -> None:
+        if split != self.split:
+            raise PartCoError(
+                "The checkpoint was trained on other images or labels, so it cannot be resumed "
+                "here. To start from its weights, use --model.init_from."
+            )
 
     def store(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[KEY] = {"format": FORMAT, **vars(self)}
 
     @classmethod
-    def of(cls, checkpoint: Any, name: object = "The checkpoint") -> "Record":
+    def of(cls, checkpoint: Any, name: object = "The checkpoint") -> "ModelRecord":
         if not isinstance(checkpoint, dict) or KEY not in checkpoint:
             raise PartCoError(f"{name} is not from one of our hosts. Use a run's last.ckpt.")
         fields = dict(checkpoint[KEY])
@@ -53,6 +56,12 @@ class Record:
         return cls(**fields)
 
 
-def read_checkpoint(path: Path) -> tuple[dict[str, Any], Record]:
-    checkpoint = read_weights(path)
-    return checkpoint, Record.of(checkpoint, path)
+def checkpoint_file(path: str | Path) -> Path:
+    """A run's folder stands for its `last.ckpt`."""
+    path = Path(path).expanduser()
+    return path / "last.ckpt" if path.is_dir() else path
+
+
+def read_checkpoint(path: str | Path) -> tuple[dict[str, Any], ModelRecord]:
+    checkpoint = read_weights(checkpoint_file(path))
+    return checkpoint, ModelRecord.of(checkpoint, path)

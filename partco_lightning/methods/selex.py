@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from partco_lightning.clustering.kmeans import kmeans
 from partco_lightning.data.batches import Batch
-from partco_lightning.data.images import View
 from partco_lightning.distributed import from_rank_zero, gather_views
 from partco_lightning.errors import require_range
+from partco_lightning.features.views import View
+from partco_lightning.kmeans.lloyd import kmeans
 from partco_lightning.methods import losses
 from partco_lightning.methods.gcd import GCD
 from partco_lightning.methods.heads import unit
@@ -58,9 +58,8 @@ class SelEx(GCD):
         super().on_train_batch_start(batch, batch_idx)
         if self._hierarchy is None:
             crops = self.data.cached_views if self.data.feed().cache else self.epochs
-            points, labels = self._by_content(
-                self.features(View("crop", self.current_epoch % crops))
-            )
+            crop = View("crop", self.current_epoch % crops)
+            points, labels = self._by_content(self.features(crop))
             levels = 1 + int(self.current_epoch / self.epochs / self.settings.level_interval + 1e-9)
             count, balanced = self.record.num_classes, self.clustering == "balanced"
             seed = run_seed() + self.current_epoch
@@ -97,7 +96,7 @@ def build_hierarchy(
         count = min(k, (old >> level) + max(1, (k - old) >> level))
         groups = kmeans(base.centres, count, restarts=1)
         found.append((groups.centres, groups.clusters[base.clusters]))
-    radii = [torch.cdist(c, c).fill_diagonal_(torch.inf).amin(dim=1)[ids] for c, ids in found]
+    radii = [_gaps_to_nearest(centres)[ids] for centres, ids in found]
     return Hierarchy(torch.stack([ids for _, ids in found]).cpu(), torch.stack(radii).cpu())
 
 
@@ -122,6 +121,10 @@ def supervised_expertise(distances: list[Tensor], labels: Tensor, clusters: Tens
         for index, (apart, classes) in enumerate(zip(distances, [labels, *clusters], strict=True))
     ]
     return torch.stack(terms).sum() / 2
+
+
+def _gaps_to_nearest(centres: Tensor) -> Tensor:
+    return torch.cdist(centres, centres).fill_diagonal_(torch.inf).amin(dim=1)
 
 
 def _distances(products: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from partco_lightning.errors import require_range
 from partco_lightning.methods import losses
 from partco_lightning.methods.heads import Projector, Prototypes
 from partco_lightning.methods.host import Host
-from partco_lightning.methods.record import Record
+from partco_lightning.methods.record import ModelRecord
 from partco_lightning.runtime import full_precision
 
 
@@ -22,16 +22,15 @@ class SimGCD(Host):
         teacher_warmup: The share of the run in which the teacher cools from 0.07 to 0.04.
     """
 
+    classifier = "prototypes"
+
     def __init__(self, entropy_weight: float = 1.0, teacher_warmup: float = 0.15, **kwargs: Any):
         super().__init__(**kwargs)
         require_range("entropy_weight", entropy_weight, 0)
         require_range("teacher_warmup", teacher_warmup, 0, 1)
 
-    def build_heads(self, dim: int, record: Record) -> None:
+    def build_heads(self, dim: int, record: ModelRecord) -> None:
         self.projector, self.prototypes = Projector(dim), Prototypes(dim, record.num_classes)
-
-    def logits(self, features: Tensor) -> Tensor:
-        return self.prototypes(features) / losses.STUDENT_TEMPERATURE
 
     def training_step(self, batch: Batch, _: int) -> Tensor:
         return self.objective(self.backbone(batch.images.flatten(0, 1)), batch)
@@ -42,11 +41,10 @@ class SimGCD(Host):
         labels = gather_views(batch.labels.repeat(2))
         with full_precision(z):
             similarity = z @ z.T
-            return self.mix(
-                losses.info_nce(similarity) + self.self_teaching(logits, batch),
-                losses.supervised_contrastive(similarity, labels)
-                + losses.cross_entropy(logits, labels),
-            )
+            unsupervised = losses.info_nce(similarity) + self.self_teaching(logits, batch)
+            contrast = losses.supervised_contrastive(similarity, labels)
+            supervised = contrast + losses.cross_entropy(logits, labels)
+            return self.mix(unsupervised, supervised)
 
     def self_teaching(self, logits: Tensor, batch: Batch, prior: Tensor | None = None) -> Tensor:
         """What the classifier learns without labels. `prior` is the share of each class."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from partco_lightning.data.batches import Batch
 from partco_lightning.errors import PartCoError, require_range
-from partco_lightning.methods.record import Record
+from partco_lightning.methods.record import ModelRecord
 from partco_lightning.methods.simgcd import SimGCD
 
 _FRAME_SHARE = 30 / 224
@@ -22,8 +22,10 @@ class Prompts(nn.Module):
     def __init__(self, size: int, patch: int, frame: bool) -> None:
         super().__init__()
         at, width = torch.arange(size), round(size * _FRAME_SHARE)
-        edges = [(at % patch == 0) | (at % patch == patch - 1), (at < width) | (at >= size - width)]
-        masks = torch.stack([edge[:, None] | edge for edge in edges[: 1 + frame]])[:, None]
+        on_border = (at % patch == 0) | (at % patch == patch - 1)
+        on_frame = (at < width) | (at >= size - width)
+        edges = [on_border, on_frame] if frame else [on_border]
+        masks = torch.stack([edge[:, None] | edge for edge in edges])[:, None]
         self.register_buffer("masks", masks, persistent=False)
         self.patterns = nn.Parameter(torch.randn(len(masks), 3, size, size) * masks)
 
@@ -62,14 +64,13 @@ class SPTNet(SimGCD):
                 "SPTNet starts from a trained SimGCD. Give its last.ckpt as --model.init_from."
             )
 
-    def build_heads(self, dim: int, record: Record) -> None:
+    def build_heads(self, dim: int, record: ModelRecord) -> None:
         super().build_heads(dim, record)
         patch = self.backbone.patch_size
         self.prompts = Prompts(record.image_size, patch, self.settings.global_prompt)
 
     def prompted(self, images: Tensor) -> Tensor:
-        # Before the heads exist, K is being estimated from the starting weights.
-        return images + self.prompts() if hasattr(self, "prompts") else images
+        return images + self.prompts()
 
     @property
     def trains_prompts(self) -> bool:
@@ -92,9 +93,8 @@ class SPTNet(SimGCD):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
         step, warmup = self.global_step + 1, self.settings.prompt_warmup_steps
-        steps = (
-            self.epochs * self.trainer.num_training_batches / self.trainer.accumulate_grad_batches
-        )
+        batches = self.epochs * self.trainer.num_training_batches
+        steps = batches / self.trainer.accumulate_grad_batches
         fall = (1 + math.cos(math.pi * min((step - warmup) / max(steps - warmup, 1), 1))) / 2
         scale = step / warmup if step < warmup else fall
         self.trainer.optimizers[0].param_groups[-1]["lr"] = self.settings.prompt_lr * scale

@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from partco_lightning.clustering.whitening import Whitening
 from partco_lightning.data.batches import Batch
-from partco_lightning.data.images import CENTRE, View
 from partco_lightning.distributed import from_rank_zero, gather_views
+from partco_lightning.errors import PartCoError
+from partco_lightning.features.views import CENTRE, View
 from partco_lightning.methods import losses
 from partco_lightning.methods.heads import unit
-from partco_lightning.methods.host import Sorted
 from partco_lightning.methods.pseudo_labels import batch_shares, find_pseudo_labels
-from partco_lightning.methods.record import Record
+from partco_lightning.methods.record import ModelRecord
 from partco_lightning.methods.simgcd import SimGCD
+from partco_lightning.methods.starting import EarlierRun
 from partco_lightning.runtime import run_seed
 
 _CLUSTER_AT = (0.15, 0.35, 0.55, 0.75)  # shares of the run
@@ -37,22 +37,33 @@ class Tuned(SimGCD):
     """
 
     default_clustering = "refined"
+    whitens = True
 
     def __init__(self, backbone_lr_scale: float = 0.1, **kwargs: Any):
         super().__init__(backbone_lr_scale=backbone_lr_scale, **kwargs)
         self._round = 0
         self._clusters: Tensor | None = None  # in the order of `Table.by_content`
         self._targets: tuple[Tensor, Tensor] | None = None
+        self._before_start: dict[str, Tensor] | None = None
 
-    def build_heads(self, dim: int, record: Record) -> None:
+    def start_from(self, earlier: EarlierRun) -> None:
+        """Keep the pretrained blocks aside, since the earlier run has trained its own."""
+        self._before_start = self.backbone.freeze().state_dict()
+        frozen_blocks = self.backbone.prefix_fingerprint()
+        super().start_from(earlier)
+        if self.backbone.prefix_fingerprint() != frozen_blocks:
+            raise PartCoError(
+                f"The frozen blocks in {earlier.path} are not the pretrained ones, which this host "
+                "needs. Give it that run's --model.backbone and --model.trainable_blocks."
+            )
+
+    def build_heads(self, dim: int, record: ModelRecord) -> None:
         super().build_heads(dim, record)
         self.pretrained = self.backbone.freeze()
-        self.whitening = Whitening(2 * dim, record.num_classes)
-        self.centres = torch.zeros(record.num_classes, self.whitening.width)
+        if self._before_start is not None:
+            self.pretrained.load_state_dict(self._before_start)
 
     def forward(self, images: Tensor) -> Tensor:
-        if not hasattr(self, "pretrained"):  # K is being estimated
-            return self.backbone(images)
         both = self.backbone.class_tokens(images, None, self.pretrained)
         return torch.cat([unit(token) for token in both], dim=1)
 
@@ -88,21 +99,13 @@ class Tuned(SimGCD):
         (self._round, self._clusters), self._targets = checkpoint.get(_SAVED, (0, None)), None
 
     def to_cluster(self) -> tuple[Tensor, Tensor]:
-        points, labels = self._mean_of(self.data.views if self.global_step else [CENTRE])
-
-        def fit() -> dict[str, Tensor]:
-            return {k: v.cpu() for k, v in self.whitening.fit(points, labels).state_dict().items()}
-
-        self.whitening.load_state_dict(from_rank_zero(fit))
-        return self.whitening(points), labels
-
-    def sort(self, ids: Tensor, features: Tensor) -> Sorted:
-        return super().sort(ids, self.whitening(unit(features)))
+        return self._mean_of(self.data.views if self.global_step else [CENTRE])
 
     def _mean_of(self, views: list[View]) -> tuple[Tensor, Tensor]:
         """Features and visible labels. Without a cache, further views would cost too much."""
         views = views if self.data.feed().cache else [CENTRE]
-        return self._by_content(torch.stack([self.features(view) for view in views]).mean(dim=0))
+        features = torch.stack([self.features(view) for view in views])
+        return self._by_content(features.mean(dim=0))
 
     @torch.no_grad()
     def _cluster(self) -> Tensor:

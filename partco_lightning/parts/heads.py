@@ -1,5 +1,7 @@
 """From patch tokens to one unit vector per image and part."""
 
+from __future__ import annotations
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

@@ -1,5 +1,8 @@
 """Finds object parts in frozen patch tokens, by PCA and k-means (PartCo, section 3.1)."""
 
+from __future__ import annotations
+
+import math
 from dataclasses import dataclass, fields
 from typing import Literal
 
@@ -7,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from partco_lightning.clustering.faiss_kmeans import faiss_kmeans
-from partco_lightning.clustering.kmeans import kmeans
 from partco_lightning.errors import PartCoError, warn
+from partco_lightning.kmeans.lloyd import kmeans
+from partco_lightning.kmeans.with_faiss import faiss_kmeans
 from partco_lightning.runtime import full_precision
 
 Order = Literal["first", "second", "both"]
@@ -49,7 +52,7 @@ class Labeller:
     parents: Tensor
 
     @classmethod
-    def fit(cls, tokens: Tensor, settings: LabellerSettings) -> "Labeller":
+    def fit(cls, tokens: Tensor, settings: LabellerSettings) -> Labeller:
         """Fit on the final patch tokens of a sample, (images, rows, columns, dim)."""
         with full_precision(tokens):
             tokens = tokens.float()
@@ -61,12 +64,18 @@ class Labeller:
             foreground = foreground[sample.to(tokens.device)]
             mean, axes, centres, parts = _split(foreground, settings.kmeans)
             inner = [_split(foreground[parts == p], settings.kmeans) for p in range(len(centres))]
-        sub_means, sub_axes, sub_centres, _ = zip(*inner, strict=True)
+        sub_means, sub_axes, sub_centres, _ = zip(*inner)
         parents = [part for part, found in enumerate(sub_centres) for _ in found]
         return cls(
-            *(direction, cutoff, mean, axes, centres),
-            *(torch.stack(sub_means), torch.stack(sub_axes), torch.cat(sub_centres)),
-            torch.tensor(parents, device=tokens.device),
+            direction=direction,
+            cutoff=cutoff,
+            mean=mean,
+            axes=axes,
+            centres=centres,
+            sub_means=torch.stack(sub_means),
+            sub_axes=torch.stack(sub_axes),
+            sub_centres=torch.cat(sub_centres),
+            parents=torch.tensor(parents, device=tokens.device),
         )
 
     @property
@@ -84,7 +93,7 @@ class Labeller:
             inner = inner - torch.einsum("pd,pde->pe", self.sub_means, self.sub_axes)
             own = F.normalize(inner[torch.arange(len(parts)), parts], dim=1)
             distances = torch.cdist(own, self.sub_centres)
-            sub_parts = distances.masked_fill(self.parents != parts[:, None], torch.inf).argmin(1)
+            sub_parts = distances.masked_fill(self.parents != parts[:, None], math.inf).argmin(1)
         maps = torch.zeros(*foreground.shape, 2, dtype=torch.uint8, device=tokens.device)
         maps[foreground] = (torch.stack([parts, sub_parts], dim=1) + 1).to(torch.uint8)
         return maps.movedim(-1, 1)
@@ -93,7 +102,7 @@ class Labeller:
         """Tensors on the CPU, from which `Labeller(**state)` rebuilds it."""
         return {field.name: getattr(self, field.name).cpu().contiguous() for field in fields(self)}
 
-    def to(self, device: torch.device) -> "Labeller":
+    def to(self, device: torch.device) -> Labeller:
         return Labeller(*(getattr(self, field.name).to(device) for field in fields(self)))
 
 
@@ -156,7 +165,10 @@ def _split(tokens: Tensor, library: KMeansLibrary) -> tuple[Tensor, Tensor, Tens
     for k in range(2, min(_MOST_PARTS, len(points)) + 1):
         found = faiss_kmeans(points, k) if library == "faiss" else kmeans(points, k)
         sizes = torch.bincount(found.clusters, minlength=k)
-        score = float(torch.pdist(found.centres.cpu()).min() * (sizes.min() / sizes.max()).cpu())
+        separation = torch.pdist(found.centres.cpu()).min()
+        evenness = (sizes.min() / sizes.max()).cpu()
+        score = float(separation * evenness)
         if score > best:
-            best, centres = score, found.centres[sizes.argsort(descending=True, stable=True)]
+            largest_first = sizes.sort(dim=0, descending=True, stable=True).indices
+            best, centres = score, found.centres[largest_first]
     return mean, axes, centres, torch.cdist(points, centres).argmin(dim=1)

@@ -5,6 +5,8 @@ take part. `classes`, (images,), are labels or pseudo-labels. An anchor without 
 out, and with no anchor a loss is 0.
 """
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor
 
@@ -22,7 +24,8 @@ def positive_pairs(visible: Tensor, classes: Tensor) -> Tensor:
 def paper_loss(features: Tensor, visible: Tensor, classes: Tensor) -> Tensor:
     """Equations 6 and 7. The denominator holds the non-positives alone, other parts included."""
     slots = send(candidates(visible.flatten()), visible.device)
-    images, parts = slots // visible.shape[1], slots % visible.shape[1]
+    images = slots.div(visible.shape[1], rounding_mode="floor")
+    parts = slots % visible.shape[1]
     anchors, shown = features.flatten(0, 1).index_select(0, slots), visible.flatten()[slots]
     logits = anchors @ anchors.T / TEMPERATURE
     alike = (classes[images, None] == classes[images]) & (parts[:, None] == parts)
@@ -43,9 +46,8 @@ def release_unsupervised(
     """The same on pseudo-labels, weighted by `confidence`, with the release's two extra terms."""
     cosines = _cosines(features)
     losses, anchors = _contrast(cosines, visible, classes)
-    per_part = _mean(losses, anchors * confidence) + 0.5 * _hard_negatives(
-        cosines, visible, classes
-    )
+    hard_negatives = _hard_negatives(cosines, visible, classes)
+    per_part = _mean(losses, anchors * confidence) + 0.5 * hard_negatives
     counted = anchors.any(dim=1)
     return _mean(per_part, counted) - 0.2 * _agreement(features, visible) * counted.any()
 
@@ -80,7 +82,7 @@ def _hard_negatives(cosines: Tensor, visible: Tensor, classes: Tensor) -> Tensor
     """
     h = (cosines - 1) / TEMPERATURE * (classes[:, None] != classes)
     ranked = h.masked_fill(~visible.T[:, None, :], _EXCLUDED).sort(dim=2, descending=True).values
-    top = ((visible.sum(dim=0) - 1) // 5).clamp_min(1)
+    top = (visible.sum(dim=0) - 1).div(5, rounding_mode="floor").clamp_min(1)
     taken = torch.arange(len(visible), device=top.device) < top[:, None, None]
     return _mean(_mean(ranked, taken), visible.T)
 
@@ -88,4 +90,5 @@ def _hard_negatives(cosines: Tensor, visible: Tensor, classes: Tensor) -> Tensor
 def _agreement(features: Tensor, visible: Tensor) -> Tensor:
     """The mean cosine between different parts of an image, over images with two or more."""
     pairs = _pairs(visible.T).flatten(1)
-    return _mean(_mean((features @ features.mT).flatten(1), pairs), pairs.any(dim=1))
+    cosines = (features @ features.transpose(1, 2)).flatten(1)
+    return _mean(_mean(cosines, pairs), pairs.any(dim=1))

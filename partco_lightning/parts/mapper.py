@@ -1,4 +1,6 @@
-"""Gives each step its part maps: the batch's own, or ones made on the fly."""
+"""Gives each step its part maps: stored ones, or ones made on the fly."""
+
+from __future__ import annotations
 
 from typing import Any
 
@@ -6,10 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from partco_lightning import distributed
-from partco_lightning.backbones.seam import PatchSource
-from partco_lightning.parts.labeller import Labeller, LabellerSettings, choose_sample
-from partco_lightning.parts.reading import BatchReader, Inputs
+from partco_lightning.backbones.matching import sketch
+from partco_lightning.backbones.seam import PatchSource, Sighting
+from partco_lightning.errors import PartCoError
+from partco_lightning.parts.by_id import MapsById
+from partco_lightning.parts.labeller import Labeller, choose_sample
+from partco_lightning.parts.options import Options
+from partco_lightning.parts.reading import FirstViewBatch
 from partco_lightning.parts.sampling import can_sample, sample_images
+from partco_lightning.parts.stored import PartMaps, fitted, mirrored_where
+from partco_lightning.parts.whole_view import which_are_mirrored
 from partco_lightning.runtime import evaluating
 
 _AT_ONCE = 32
@@ -19,40 +27,40 @@ class Mapper:
     """Maps on the fly come from a copy of the ViT's trainable tail, taken before it trains.
 
     Attributes:
-        loader: Where the labeller's sample comes from. Without one it is the first batch.
+        loader: The host's own. It names the images, and the labeller's sample comes from it.
+        loader_yields_batches: Whether the step gets its batches as they are. If not, or without a
+            loader, the sample is the first batch.
+        origin: Where the last maps came from, in words.
     """
 
-    def __init__(
-        self,
-        vit: nn.Module,
-        source: PatchSource,
-        settings: LabellerSettings,
-        reader: BatchReader | None,
-    ) -> None:
-        self.vit, self.source, self.settings, self.reader = vit, source, settings, reader
-        self.loader: Any = None
+    def __init__(self, vit: nn.Module, source: PatchSource, options: Options, loader: Any) -> None:
+        self.vit, self.source, self.options = vit, source, options
+        self.loader, self.loader_yields_batches = loader, True
         self.labeller: Labeller | None = None
-        self._stored_parts: tuple[int, int] | None = None
+        self.origin = ""
+        self._carried_parts: tuple[int, int] | None = None
+        self._by_id: MapsById | None = None
         self._frozen: nn.Module | None = None
 
-    def use_stored(self, num_parts: tuple[int, int], labeller: Labeller | None) -> None:
+    def use_stored(self, parts: PartMaps) -> None:
         """Trust the maps that batches carry."""
-        self._stored_parts, self.labeller = num_parts, labeller
+        self._carried_parts, self.labeller = parts.num_parts, parts.labeller
 
-    def __call__(self, inputs: Inputs, rows: Tensor) -> tuple[Tensor, tuple[int, int]]:
+    def __call__(
+        self, batch: FirstViewBatch, sighting: Sighting, rows: Tensor
+    ) -> tuple[Tensor, tuple[int, int]]:
         """Their maps on the CPU, (len(rows), 2, patches), and the number of parts of each order."""
-        if inputs.part_maps is not None and self._stored_parts is not None:
-            return inputs.part_maps.cpu()[rows].flatten(2), self._stored_parts
-        if self._frozen is None:
-            self._frozen = self.source.freeze().eval()
-        self._frozen.to(self._device)
-        with torch.no_grad():
-            labeller = self.labeller = (self.labeller or self._fit(inputs)).to(self._device)
-            # One image stands in for none, since not every ViT takes an empty batch.
-            tokens = self.source.frozen_tokens(
-                self._frozen, rows if len(rows) else rows.new_zeros(1)
-            )
-            return labeller(tokens)[: len(rows)].flatten(2).cpu(), labeller.num_parts
+        if self.options.maps is not None:
+            maps, num_parts = self._found_by_id(batch, sighting)
+        elif batch.part_maps is not None and self._carried_parts is not None:
+            maps, num_parts = batch.part_maps.cpu(), self._carried_parts
+            self.origin = "stored by the DataModule"
+            if batch.sketches is not None:
+                maps = fitted(maps, batch.sketches, sighting.images)
+        else:
+            return self._on_the_fly(batch, sighting, rows)
+        self._check_grid(maps)
+        return maps[rows].flatten(2), num_parts
 
     def state(self) -> dict[str, Any]:
         return {
@@ -71,22 +79,61 @@ class Mapper:
     def _device(self) -> torch.device:
         return next(self.vit.parameters()).device
 
-    def _fit(self, inputs: Inputs) -> Labeller:
-        assert self._frozen is not None
-        device = self._device
-        if can_sample(self.loader) and self.source.saw_batch:
-            tokens = None
-        else:
-            rows = torch.arange(len(inputs.labels))
-            tokens = distributed.gather(self.source.frozen_tokens(self._frozen, rows).float())
-            tokens = tokens[choose_sample(distributed.gather(inputs.labels.to(device)))]
+    def _found_by_id(
+        self, batch: FirstViewBatch, sighting: Sighting
+    ) -> tuple[Tensor, tuple[int, int]]:
+        if self._by_id is None:
+            dataset = getattr(self.loader, "dataset", None)
+            self._by_id = MapsById(self.options.maps, dataset, self.options.order)
+            self.origin = f"stored in {self._by_id.origin}"
+        maps = mirrored_where(self._by_id.of(batch.ids), which_are_mirrored(batch.images))
+        if not sighting.unchanged:
+            maps = fitted(maps, sketch(batch.images), sighting.images)
+        return maps, self._by_id.parts.num_parts
+
+    def _check_grid(self, maps: Tensor) -> None:
+        rows, columns = self.source.grid()
+        if maps.shape[2:] != (rows, columns):
+            raise PartCoError(
+                f"The stored part maps have a {maps.shape[2]}x{maps.shape[3]} grid, but the ViT "
+                f"saw {rows}x{columns} patches. Use maps made for this image and patch size."
+            )
+
+    def _on_the_fly(
+        self, batch: FirstViewBatch, sighting: Sighting, rows: Tensor
+    ) -> tuple[Tensor, tuple[int, int]]:
+        self.origin = "mapped in each step"
+        if self._frozen is None:
+            self._frozen = self.source.freeze().eval()
+        self._frozen.to(self._device)
+        with torch.no_grad():
+            labeller = self.labeller or self._fit(batch, sighting)
+            labeller = self.labeller = labeller.to(self._device)
+            # One image stands in for none, since not every ViT takes an empty batch.
+            at_least_one = rows if len(rows) else rows.new_zeros(1)
+            maps = labeller(self.source.frozen_tokens(self._frozen, at_least_one))
+        return maps[: len(rows)].flatten(2).cpu(), labeller.num_parts
+
+    def _fit(self, batch: FirstViewBatch, sighting: Sighting) -> Labeller:
+        from_loader = can_sample(self.loader) and self.loader_yields_batches and sighting.unchanged
+        # Ranks must agree, since only one of the two ways gathers.
+        from_loader = all(distributed.on_every_rank(from_loader))
+        of_batch = None if from_loader else self._sample_of_batch(batch)
 
         def fit() -> dict[str, Tensor]:
-            if tokens is not None:
-                return Labeller.fit(tokens, self.settings).state()
-            images = sample_images(self.loader, self.reader).to(device, inputs.images.dtype)
-            with evaluating(self.vit):
-                sample = torch.cat([self.source.dense(some) for some in images.split(_AT_ONCE)])
-            return Labeller.fit(sample, self.settings).state()
+            tokens = self._sample_of_loader(batch.images.dtype) if of_batch is None else of_batch
+            return Labeller.fit(tokens, self.options.labeller).state()
 
         return Labeller(**distributed.from_rank_zero(fit))
+
+    def _sample_of_batch(self, batch: FirstViewBatch) -> Tensor:
+        assert self._frozen is not None
+        own = self.source.frozen_tokens(self._frozen, torch.arange(len(batch.labels)))
+        tokens = distributed.gather(own.float())
+        labels = distributed.gather(batch.labels.to(self._device))
+        return tokens[choose_sample(labels)]
+
+    def _sample_of_loader(self, dtype: torch.dtype) -> Tensor:
+        images = sample_images(self.loader, self.options.read_batch).to(self._device, dtype)
+        with evaluating(self.vit):
+            return torch.cat([self.source.dense(some) for some in images.split(_AT_ONCE)])

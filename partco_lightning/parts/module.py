@@ -1,19 +1,23 @@
 """The one module that does PartCo's work."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from partco_lightning import distributed
+from partco_lightning.backbones.seam import Sighting, unwrapped
 from partco_lightning.errors import PartCoError, require_format, warn
 from partco_lightning.parts import recipes
 from partco_lightning.parts.heads import PaperHead, ReleaseHead, pool_parts
+from partco_lightning.parts.logits import first_view_logits
 from partco_lightning.parts.mapper import Mapper
 from partco_lightning.parts.options import Options
-from partco_lightning.parts.reading import first_view_logits, read_inputs
+from partco_lightning.parts.reading import FirstViewBatch, read_batch
 from partco_lightning.queueing import candidates, send
-from partco_lightning.runtime import derive_seed, full_precision, own_random_stream
+from partco_lightning.runtime import derive_seed, full_precision, own_random_stream, say
 
 FORMAT = 1
 _ORDERS = {"first": (0,), "second": (1,), "both": (0, 1)}
@@ -42,10 +46,10 @@ class PartCo(nn.Module):
                 "The backbone is fully frozen, so the part loss could change nothing. Let its last "
                 "block train, or set PartCo's weight to 0."
             )
-        self._mapper = Mapper(backbone, source, self.options.labeller, self.options.read_batch)
-        self._mapper.loader = loader
+        self._mapper = Mapper(unwrapped(backbone), source, self.options, loader)
         self._seed = distributed.from_rank_zero(lambda: derive_seed(torch.initial_seed(), "parts"))
         self._steps = 0
+        self._introduced = False
         self._pairs: Tensor | None = None
         with own_random_stream(self._seed):
             head = PaperHead if self.options.recipe == "paper" else ReleaseHead
@@ -56,12 +60,13 @@ class PartCo(nn.Module):
 
         Args:
             batch: `([view1, view2], labels, ids, is_labelled)`, or what `read_batch` reads.
-            logits: Cosine logits of the first view or of both, or a tuple that ends with them.
-                Without them only the supervised term applies.
+            logits: Cosine logits, (images, K) or (2 * images, K), or the head's output, in which
+                `read_logits` finds them. Without them only the supervised term applies.
             progress: Epochs done, as a share of the run. It drives the recipe's schedule.
         """
         try:
-            return self.options.weight * self._loss(batch, logits, progress)
+            loss = self._loss(read_batch(batch, self.options.read_batch), logits, progress)
+            return self.options.weight * loss
         finally:
             self._mapper.source.release()
 
@@ -91,44 +96,73 @@ class PartCo(nn.Module):
         self._seed, self._steps = state["seed"], state["steps"]
         self._mapper.load(state)
 
-    def _loss(self, batch: Any, logits: Any, progress: float) -> Tensor:
-        recipe, source = self.options.recipe, self._mapper.source
-        inputs = read_inputs(batch, self.options.read_batch)
-        images, first_view = len(inputs.images), source.select(inputs.images)
+    def _loss(self, batch: FirstViewBatch, logits: Any, progress: float) -> Tensor:
+        options, source = self.options, self._mapper.source
         device = next(self.parameters()).device
+        sighting = source.select(batch.images)
         if logits is not None:
-            logits = first_view_logits(logits, images, source.passes_before, first_view)
-        pseudo_labels = (
+            first_step = not self._introduced
+            logits = first_view_logits(
+                logits, options.read_logits, sighting, batch.labels, check=first_step
+            )
+        guesses = (
             logits is not None
-            and self.options.unsupervised
-            and recipes.uses_pseudo_labels(recipe, progress)
+            and options.unsupervised
+            and recipes.uses_pseudo_labels(options.recipe, progress)
         )
         targets = recipes.choose_targets(
-            recipe, inputs.labels.to(device), logits if pseudo_labels else None, progress
+            options.recipe, batch.labels.to(device), logits if guesses else None, progress
         )
         rows = candidates(targets.classes >= 0)
         chosen = send(rows, device)
         targets = recipes.Targets(*(distributed.gather(column[chosen]) for column in targets))
-
-        maps, num_parts = self._mapper(inputs, rows)
-        foreground = maps[:, 0] > 0
-        image, patch = foreground.nonzero(as_tuple=True)
-        places = (distributed.rank() * images + rows[image]) * maps.shape[2] + patch
+        maps, num_parts = self._mapper(batch, sighting, rows)
+        if not self._introduced:
+            self._introduce(sighting, logits, num_parts)
         self._steps += 1
-        tokens = source.patch_tokens(rows, foreground)
-        projected = self.head.per_patch(tokens, places, derive_seed(self._seed, self._steps))
+        projected = self._project_foreground(maps, rows, batch.first_row)
         losses = []
-        for order in _ORDERS[self.options.order]:
-            shape = (len(rows), num_parts[order])
-            slots = image * shape[1] + maps[image, order, patch] - 1
-            features = self.head.per_part(pool_parts(projected, slots, shape[0] * shape[1]))
-            visible = send(torch.bincount(slots, minlength=len(features)) > 0, device)
-            features, visible = (
-                distributed.gather(column.unflatten(0, shape)) for column in (features, visible)
-            )
+        for order in _ORDERS[options.order]:
+            features, visible = self._pool(projected, maps, order, num_parts[order])
             visible = visible & (targets.classes >= 0)[:, None]
             with full_precision(features):
-                loss, pairs = recipes.part_loss(recipe, features, visible, targets, pseudo_labels)
+                loss, pairs = recipes.part_loss(options.recipe, features, visible, targets, guesses)
             self._pairs = pairs if self._pairs is None else self._pairs + pairs
             losses.append(loss)
         return torch.stack(losses).mean()
+
+    def _project_foreground(self, maps: Tensor, rows: Tensor, first_row: int) -> Tensor:
+        """The head's output for each foreground patch of those rows, (patches, dim)."""
+        foreground = maps[:, 0] > 0
+        image, patch = foreground.nonzero(as_tuple=True)
+        places = (first_row + rows[image]) * maps.shape[2] + patch
+        tokens = self._mapper.source.patch_tokens(rows, foreground)
+        return self.head.per_patch(tokens, places, derive_seed(self._seed, self._steps))
+
+    def _pool(
+        self, projected: Tensor, maps: Tensor, order: int, parts: int
+    ) -> tuple[Tensor, Tensor]:
+        """Of all ranks: features, (images, parts, dim), and the visible ones, (images, parts)."""
+        images = len(maps)
+        image, patch = (maps[:, 0] > 0).nonzero(as_tuple=True)
+        slots = image * parts + maps[image, order, patch] - 1
+        features = self.head.per_part(pool_parts(projected, slots, images * parts))
+        features = features.view(images, parts, self.options.dim)
+        visible = torch.bincount(slots, minlength=images * parts).view(images, parts) > 0
+        return distributed.gather(features), distributed.gather(send(visible, features.device))
+
+    def _introduce(self, sighting: Sighting, logits: Tensor | None, parts: tuple[int, int]) -> None:
+        """Say what was attached to what."""
+        self._introduced = True
+        source, vit = self._mapper.source, type(self._mapper.vit).__name__
+        rows, columns = source.grid()
+        counts = " and ".join(str(parts[order]) for order in _ORDERS[self.options.order])
+        view = "the first view" if sighting.unchanged else "the first view as the step changed it"
+        if logits is None or not self.options.unsupervised:
+            targets = "labels alone"
+        else:
+            targets = f"labels and the logits of {logits.shape[1]} classes"
+        say(
+            f"PartCo reads {rows}x{columns} patches of width {source.dim} from {vit}, in {view} "
+            f"({len(sighting.images)} images); {counts} parts, {self._mapper.origin}; {targets}."
+        )

@@ -1,19 +1,26 @@
 """The settings that the module, the callback and the mixin share."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from partco_lightning.backbones import Backbone
-from partco_lightning.backbones.foreign import CalledViT, HookedViT, TokenFunction, unwrapped
-from partco_lightning.backbones.seam import PatchSource
-from partco_lightning.errors import require_choice, require_range
-from partco_lightning.parts.labeller import KMeansLibrary, LabellerSettings, Order
+from partco_lightning.backbones.foreign.called import CalledViT, TokenFunction
+from partco_lightning.backbones.foreign.hooked import HookedViT
+from partco_lightning.backbones.seam import PatchFunction, PatchSource, unwrapped
+from partco_lightning.errors import PartCoError, require_choice, require_range
+from partco_lightning.kmeans.with_faiss import faiss_is_safe, has_faiss
+from partco_lightning.parts.labeller import LabellerSettings, Order
+from partco_lightning.parts.logits import LogitsReader
 from partco_lightning.parts.reading import BatchReader
 from partco_lightning.parts.recipes import Recipe
 
+PYTHON_ONLY = {"read_batch", "read_logits", "maps", "patch_tokens", "token_dim"}
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True)
 class Options:
     """PartCo's settings.
 
@@ -24,8 +31,13 @@ class Options:
         dim: Output size of the part head.
         unsupervised: Use pseudo-labels for unlabelled images, where there are logits.
         foreground_threshold: A patch is foreground above this, on a scale of 0 to 1.
-        kmeans: The library that clusters the parts.
-        read_batch: Maps any batch to `(views, labels, is_labelled)`.
+        kmeans: The library that clusters the parts. `auto` is faiss on Linux, if it is installed.
+        read_batch: Maps any batch to `(views, labels, is_labelled)`, or for `maps` to
+            `(views, labels, ids, is_labelled)`.
+        read_logits: The index or key of the logits in the head's output, or a function from that
+            output to them. By default the last item of a tuple.
+        maps: Stored maps of the whole images: a folder of the authors' PNGs, or anything that the
+            batch's ids index, with a (rows, columns) array or a PNG's path for each.
         patch_tokens: For a ViT that is not recognised: maps `(vit, pixels)` to its patch tokens,
             (images, rows, columns, dim).
         token_dim: With `patch_tokens`, their width, if it is not that of the last LayerNorm.
@@ -37,8 +49,10 @@ class Options:
     dim: int = 128
     unsupervised: bool = True
     foreground_threshold: float = 0.6
-    kmeans: KMeansLibrary = "faiss"
+    kmeans: Literal["auto", "faiss", "torch"] = "auto"
     read_batch: BatchReader | None = None
+    read_logits: LogitsReader | None = None
+    maps: Any = None
     patch_tokens: TokenFunction | None = None
     token_dim: int | None = None
 
@@ -48,23 +62,43 @@ class Options:
         require_choice("order", self.order, ("first", "second", "both"))
         require_range("dim", self.dim, 2, 65_536)
         require_range("foreground_threshold", self.foreground_threshold, 0, 1)
-        require_choice("kmeans", self.kmeans, ("faiss", "torch"))
+        require_choice("kmeans", self.kmeans, ("auto", "faiss", "torch"))
+        if self.kmeans == "faiss" and not has_faiss():
+            raise PartCoError("kmeans is 'faiss', which is not installed. Choose torch or auto.")
+        if self.maps is not None and self.order == "both":
+            raise PartCoError("Stored maps hold one order. Choose the order first or second.")
 
     @property
     def labeller(self) -> LabellerSettings:
-        return LabellerSettings(float(self.foreground_threshold), self.kmeans)
+        with_faiss = self.kmeans == "faiss" or (self.kmeans == "auto" and faiss_is_safe())
+        return LabellerSettings(
+            float(self.foreground_threshold), "faiss" if with_faiss else "torch"
+        )
 
     def open(self, vit: nn.Module) -> PatchSource:
         """Start watching `vit`. The caller closes the result."""
         vit = unwrapped(vit)
         if self.patch_tokens is not None:
             return CalledViT(vit, self.patch_tokens, self.token_dim)
-        return vit if isinstance(vit, Backbone) else HookedViT(vit)
+        own_source = getattr(vit, "partco_source", None)
+        return HookedViT(vit) if own_source is None else own_source()
 
-    def dense(self, vit: nn.Module, pixels: Tensor) -> Tensor:
-        """Every final patch token of `vit`, which is left as it was found."""
-        source = self.open(vit)
-        try:
-            return source.dense(pixels)
-        finally:
-            source.close()
+    def request_maps(self, vit: nn.Module) -> PartRequest:
+        def dense(pixels: Tensor) -> Tensor:
+            source = self.open(vit)
+            try:
+                return source.dense(pixels)
+            finally:
+                source.close()
+
+        return PartRequest(unwrapped(vit), dense, self.labeller, self.order)
+
+
+@dataclass(frozen=True)
+class PartRequest:
+    """What a plug-in asks of `GCDDataModule`: maps from this ViT, with these settings."""
+
+    backbone: nn.Module
+    dense: PatchFunction
+    settings: LabellerSettings
+    order: Order

@@ -1,5 +1,7 @@
 """The two recipes: which images take part at a point of the run, and how the terms add up."""
 
+from __future__ import annotations
+
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ Recipe = Literal["release", "paper"]
 
 SUPERVISED_SHARE = 0.35
 _UNSUPERVISED_FROM = 30 / 200
-_STUDENT_TEMPERATURE = 0.1
+STUDENT_TEMPERATURE = 0.1
 
 
 class Targets(NamedTuple):
@@ -32,9 +34,10 @@ def choose_targets(
     labelled = labels >= 0
     if logits is None:
         return Targets(labels, labelled, torch.ones_like(labels, dtype=torch.float))
-    confidence, pseudo = (logits / _STUDENT_TEMPERATURE).softmax(dim=1).max(dim=1)
+    confidence, pseudo = (logits / STUDENT_TEMPERATURE).softmax(dim=1).max(dim=1)
     if recipe == "release":
-        pseudo = pseudo.where(confidence > 0.8 - 0.5 * min(1, 2 * progress), -1)
+        threshold = 0.8 - 0.5 * min(1, 2 * progress)
+        pseudo = pseudo.masked_fill(~(confidence > threshold), -1)
     return Targets(labels.where(labelled, pseudo), labelled, confidence)
 
 
@@ -52,4 +55,4 @@ def part_loss(
     elif pseudo_labels:
         unsupervised = losses.release_unsupervised(features, guessed, classes, targets.confidence)
         total = (total + (1 - SUPERVISED_SHARE) * unsupervised) / 2
-    return total, torch.as_tensor(pairs) // 2
+    return total, torch.as_tensor(pairs).div(2, rounding_mode="floor")

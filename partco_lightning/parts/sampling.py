@@ -1,5 +1,7 @@
 """Images to fit the labeller on, from a host's own DataLoader, without disturbing it."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from partco_lightning.parts.labeller import choose_sample
-from partco_lightning.parts.reading import BatchReader, read_inputs
+from partco_lightning.parts.reading import BatchReader, read_batch
 from partco_lightning.runtime import own_random_stream, progress
 
 _LOOKED_AT = 384
@@ -33,6 +35,6 @@ def sample_images(loader: Any, reader: BatchReader | None) -> Tensor:
             batch_sampler=[rows.tolist() for rows in drawn],
             collate_fn=loader.collate_fn,
         )
-        seen = [read_inputs(batch, reader) for batch in progress(batches, "Sampling for parts")]
-    labels = torch.cat([inputs.labels for inputs in seen])
-    return torch.cat([inputs.images for inputs in seen])[choose_sample(labels)]
+        seen = [read_batch(batch, reader) for batch in progress(batches, "Sampling for parts")]
+    labels = torch.cat([batch.labels for batch in seen])
+    return torch.cat([batch.images for batch in seen])[choose_sample(labels)]

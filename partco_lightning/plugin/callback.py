@@ -1,21 +1,26 @@
 """PartCo for an unedited LightningModule."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
 from contextlib import ExitStack
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any, Mapping
 
 import torch
-from lightning import Callback, LightningModule, Trainer
 from torch import nn
 
-from partco_lightning.backbones.foreign import unwrapped
-from partco_lightning.data.part_maps import PartRequest
+from partco_lightning.backbones.seam import refuse_replica, unwrapped
 from partco_lightning.errors import PartCoError
+from partco_lightning.parts.logits import Calls
 from partco_lightning.parts.module import PartCo
-from partco_lightning.parts.options import Options
-from partco_lightning.parts.reading import Calls
-from partco_lightning.plugin.step import logged_part_loss, request_maps
+from partco_lightning.parts.options import Options, PartRequest
+from partco_lightning.plugin.lightnings import base_in_either
+from partco_lightning.plugin.step import logged_part_loss
+
+if TYPE_CHECKING:
+    from lightning import Callback, LightningModule, Trainer
+else:
+    Callback = base_in_either("Callback")
 
 
 class PartCoCallback(Callback):
@@ -25,28 +30,30 @@ class PartCoCallback(Callback):
 
     Args:
         backbone: Name of the submodule that is the ViT. It may be dotted, like `net.0`.
-        logits: Name of the submodule whose output is the class logits, or a tuple that ends with
-            them. Without it only the supervised term applies.
+        logits: Name of the submodule whose output is the cosine logits, or holds them. Without it
+            only the supervised term applies.
         **options: `weight`, `recipe`, `order`, `dim`, `unsupervised`, `foreground_threshold`,
-            `kmeans`, `read_batch`, `patch_tokens` and `token_dim`, described in docs/plugin.md.
+            `kmeans`, `read_batch`, `read_logits`, `maps`, `patch_tokens` and `token_dim`, described
+            in docs/plugin.md.
     """
 
     def __init__(self, backbone: str = "backbone", logits: str | None = None, **options: Any):
+        super().__init__()
         self.backbone, self.logits, self.options = backbone, logits, Options(**options)
         self.partco: PartCo | None = None
-        self._host: int | None = None
+        self._host: LightningModule | None = None
         self._loaded: dict[str, Any] = {}
         self._undo = ExitStack()
 
     def part_request(self, module: LightningModule) -> PartRequest | None:
         """Asked by `GCDDataModule.setup`. A ViT that is built later gets its maps on the fly."""
-        if not self.options.weight:
+        if not self.options.weight or self.options.maps is not None:
             return None
         try:
             vit = _submodule(module, self.backbone, "backbone")
         except _NoSubmodule:
             return None
-        return request_maps(vit, self.options)
+        return self.options.request_maps(vit)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """By now the optimisers exist, and their saved state is still to be loaded."""
@@ -59,9 +66,9 @@ class PartCoCallback(Callback):
             )
         vit = _submodule(pl_module, self.backbone, "backbone")
         classifier = None if self.logits is None else _submodule(pl_module, self.logits, "logits")
-        state = self._loaded or (self.state_dict() if self._host == id(pl_module) else {})
+        state = self._loaded or (self.state_dict() if self._host is pl_module else {})
         self.partco = partco = PartCo(vit, **vars(self.options))
-        self._host, self._loaded = id(pl_module), {}
+        self._host, self._loaded = pl_module, {}
         self._undo.callback(partco.close)
         if state:
             try:
@@ -71,7 +78,7 @@ class PartCoCallback(Callback):
                     "The checkpoint's part head is of another recipe or size. Resume with the "
                     "PartCo settings that the run began with."
                 ) from error
-        _join_optimiser(trainer, partco, classifier)
+        _join_optimiser(trainer, partco, None if classifier is vit else classifier)
         self._wrap_step(pl_module, partco, classifier)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -119,8 +126,9 @@ class PartCoCallback(Callback):
                 return {**result, "loss": result["loss"] + loss}
             return result + loss
 
-        def saw_logits(_: nn.Module, args: Any, output: Any) -> None:
+        def saw_logits(running: nn.Module, args: Any, output: Any) -> None:
             if torch.is_grad_enabled():
+                refuse_replica(running, classifier)
                 outputs.append(output)
 
         if classifier is not None:

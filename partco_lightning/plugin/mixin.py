@@ -1,16 +1,19 @@
 """PartCo by explicit calls, for manual optimisation and full control."""
 
-from typing import Any, cast
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
-from lightning import LightningModule
 from torch import Tensor, nn
 
-from partco_lightning.data.part_maps import PartRequest
 from partco_lightning.errors import PartCoError
 from partco_lightning.parts.module import PartCo
-from partco_lightning.parts.options import Options
-from partco_lightning.plugin.step import logged_part_loss, request_maps
+from partco_lightning.parts.options import Options, PartRequest
+from partco_lightning.plugin.step import logged_part_loss
+
+if TYPE_CHECKING:
+    from lightning import LightningModule
 
 
 class PartCoLoss:
@@ -28,7 +31,7 @@ class PartCoLoss:
 
     def partco_loss(self, batch: Any, logits: Any = None) -> Tensor:
         """The weighted part loss, which it also logs. Call it after the backbone has run."""
-        module = cast(LightningModule, self)
+        module = cast("LightningModule", self)
         if not hasattr(self, "partco"):
             raise PartCoError("Call self.attach_partco(self.backbone) in __init__ first.")
         if self.partco is None:
@@ -51,4 +54,6 @@ class PartCoLoss:
     def part_request(self, _: LightningModule) -> PartRequest | None:
         """Asked by `GCDDataModule.setup`."""
         partco = getattr(self, "partco", None)
-        return None if partco is None else request_maps(partco._mapper.vit, partco.options)
+        if partco is None or partco.options.maps is not None:
+            return None
+        return partco.options.request_maps(partco._mapper.vit)

@@ -1,44 +1,40 @@
 """What the callback and the mixin both do in a training step."""
 
-from functools import partial
+from __future__ import annotations
+
 from typing import Any
 
-from lightning import LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor, nn
+from torch import Tensor
 
-from partco_lightning.backbones.foreign import unwrapped
-from partco_lightning.data.datamodule import GCDDataModule
-from partco_lightning.data.part_maps import PartRequest
 from partco_lightning.parts.module import PartCo
-from partco_lightning.parts.options import Options
+from partco_lightning.parts.stored import PartMaps
+from partco_lightning.plugin.lightnings import is_overridden
 
 _PUBLISHED_EPOCHS = 200
+_ALTERING_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 
 
-def request_maps(vit: nn.Module, options: Options) -> PartRequest:
-    return PartRequest(unwrapped(vit), partial(options.dense, vit), options.labeller, options.order)
-
-
-def logged_part_loss(partco: PartCo, module: LightningModule, batch: Any, logits: Any) -> Tensor:
+def logged_part_loss(partco: PartCo, module: Any, batch: Any, logits: Any) -> Tensor:
+    """`module` is a LightningModule of either Lightning."""
     trainer, mapper = module.trainer, partco._mapper
     data = getattr(trainer, "datamodule", None)
-    if isinstance(data, GCDDataModule) and data.parts is not None:
-        mapper.use_stored(data.parts.num_parts, data.parts.labeller)
-    # After such a hook the step's batch is not what the loader yields.
-    hooks = ("on_before_batch_transfer", "on_after_batch_transfer")
-    altered = any(is_overridden(hook, owner) for hook in hooks for owner in (module, data))
-    mapper.loader = None if altered else trainer.train_dataloader
-    loss = partco(batch, logits, _progress(trainer))
-    mapper.loader = None
+    parts = getattr(data, "parts", None)
+    if isinstance(parts, PartMaps):
+        mapper.use_stored(parts)
+    altered = [is_overridden(hook, owner) for hook in _ALTERING_HOOKS for owner in (module, data)]
+    mapper.loader, mapper.loader_yields_batches = trainer.train_dataloader, not any(altered)
+    try:
+        loss = partco(batch, logits, _progress(trainer))
+    finally:
+        mapper.loader = None  # or it would be copied and pickled with the module
+    # Not in the progress bar, which would wait for a GPU at every step to read it.
     module.log(
-        "part_loss", loss.detach(), prog_bar=True, on_step=True, on_epoch=True, batch_size=1,
-        sync_dist=True,
-    )  # fmt: skip
+        "part_loss", loss.detach(), on_step=True, on_epoch=True, batch_size=1, sync_dist=True
+    )
     return loss
 
 
-def _progress(trainer: Trainer) -> float:
+def _progress(trainer: Any) -> float:
     """The share of the run that is done. A run without an end counts as the published length."""
     if trainer.max_epochs is not None and trainer.max_epochs > 0:
         return trainer.current_epoch / trainer.max_epochs

@@ -1,1 +1,1 @@
-"""What a run leaves for people and for other tools: tables, pictures and the report."""
+"""What a run leaves for people: pictures and the report."""

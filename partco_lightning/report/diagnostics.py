@@ -1,10 +1,14 @@
 """The pictures that a run has the facts for."""
 
-from partco_lightning.data.images import CENTRE
-from partco_lightning.data.sources.load import Split
+from collections.abc import Callable
+from functools import partial
+
+from partco_lightning.datasets.load import Split
+from partco_lightning.features.feed import ImageFeed
+from partco_lightning.features.views import CENTRE
 from partco_lightning.methods.host import Host
 from partco_lightning.report import plots, sheets
-from partco_lightning.report.results import Results
+from partco_lightning.report.outcome import Outcome
 from partco_lightning.runtime import evaluating
 
 CAPTIONS = {
@@ -18,26 +22,31 @@ CAPTIONS = {
 }
 
 
-def diagnose(results: Results, host: Host, split: Split) -> dict[str, bytes]:
-    """PNG files by the names in `CAPTIONS`. It makes no collective call."""
-    table, history, parts = results.table, results.history, host.data.parts
-    pictures = {}
+def diagnostics(outcome: Outcome, host: Host, split: Split) -> dict[str, Callable[[], bytes]]:
+    """What draws each PNG, by the names in `CAPTIONS`. None makes a collective call."""
+    table, history, parts = outcome.table, outcome.history, host.data.parts
+    drawers: dict[str, Callable[[], bytes]] = {}
     if parts is not None and split == "train":
-        pictures["parts"] = sheets.part_sheet(table, parts, "first", count=8)
-    feed, rows = host.data.feed(split), sheets.examples(table, 8)
-    pixels = feed.pixels.read(rows, [CENTRE] * len(rows))[0].to(host.device)
-    with evaluating(host), feed.machine.autocast():
-        attention = host.backbone.attention(host.prompted(pixels))
-    pictures["attention"] = sheets.attention_sheet(table, rows, attention)
-    names: list[str] = [name for name in ("loss", "part_loss") if name in history]
-    if names:
-        pictures["losses"] = plots.curves(history, names, "Loss")
-    if names := [name for name in ("all", "old", "new") if len(history.get(name, ())) > 1]:
-        pictures["accuracy"] = plots.curves(history, names, "Accuracy, %")
-    clusters, classes = results.scored
+        drawers["parts"] = partial(sheets.part_sheet, table, parts, "first", count=8)
+    drawers["attention"] = partial(_attention, host, host.data.feed(split))
+    losses: list[str] = [name for name in ("loss", "part_loss") if name in history]
+    if losses:
+        drawers["losses"] = partial(plots.curves, history, losses, "Loss")
+    scores: list[str] = [name for name in ("all", "old", "new") if len(history.get(name, ())) > 1]
+    if scores:
+        drawers["accuracy"] = partial(plots.curves, history, scores, "Accuracy, %")
+    clusters, classes = outcome.scored
     if len(classes):
-        pictures["errors"] = plots.errors(clusters, classes, len(table.known))
-        pictures["class_sizes"] = plots.class_sizes(clusters, classes, len(table.known))
-    if host.count_estimate is not None:
-        pictures["k"] = plots.count_scores(host.count_estimate)
-    return pictures
+        drawers["errors"] = partial(plots.errors, clusters, classes, len(table.known))
+        drawers["class_sizes"] = partial(plots.class_sizes, clusters, classes, len(table.known))
+    if host.count_estimate is not None and host.count_estimate.scores:
+        drawers["k"] = partial(plots.count_scores, host.count_estimate)
+    return drawers
+
+
+def _attention(host: Host, feed: ImageFeed) -> bytes:
+    rows = sheets.examples(feed.table, 8)
+    pixels = feed.pixels.read(rows, [CENTRE] * len(rows))[0].to(host.device)
+    with evaluating(host), feed.processor.autocast():
+        attention = host.backbone.attention(host.prompted(pixels))
+    return sheets.attention_sheet(feed.table, rows, attention)

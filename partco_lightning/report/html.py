@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from jinja2 import Environment, PackageLoader
 from PIL import ImageOps
 
-from partco_lightning.clustering.nearest import cluster_means
-from partco_lightning.data.images import open_image
-from partco_lightning.data.table import ImageSource
+from partco_lightning.datasets.images import open_or_blank
+from partco_lightning.datasets.table import Table
 from partco_lightning.files import fingerprint, write_whole
+from partco_lightning.hardware import usable_cpus
+from partco_lightning.kmeans.nearest import cluster_means
 from partco_lightning.report.diagnostics import CAPTIONS
 from partco_lightning.report.layout import flatten
-from partco_lightning.report.results import Results
+from partco_lightning.report.outcome import Outcome
 from partco_lightning.runtime import progress
 
 MAX_THUMBNAILS = 4000
@@ -26,15 +27,16 @@ _SHOWN = 5
 _SKIPPED_SHOWN = 200
 
 
-def write_report(results: Results, pictures: dict[str, bytes], path: Path) -> None:
+def write_report(outcome: Outcome, pictures: dict[str, bytes], path: Path) -> None:
     environment = Environment(loader=PackageLoader(__package__, "page"), autoescape=True)
-    table, record = results.table, results.record
+    table, record = outcome.table, outcome.record
     page = environment.get_template("report.html").render(
-        data=_page_data(results),
+        data=_page_data(outcome),
         record=record,
+        warnings=outcome.warnings,
         unlabelled=len(table.unlabelled),
         labelled=len(table) - len(table.unlabelled),
-        accuracy={name: value for name, value in results.accuracy().items() if value is not None},
+        accuracy={name: value for name, value in outcome.accuracy().items() if value is not None},
         skipped=sorted(table.skipped.items())[:_SKIPPED_SHOWN],
         skipped_count=len(table.skipped),
         pictures=[(name, CAPTIONS[name], _base64(png)) for name, png in pictures.items()],
@@ -42,9 +44,9 @@ def write_report(results: Results, pictures: dict[str, bytes], path: Path) -> No
     write_whole(path, page.encode(errors="backslashreplace"))
 
 
-def _page_data(results: Results) -> dict[str, Any]:
-    """Images are numbered by their place in `results.images`."""
-    table, record, images, labels = results.table, results.record, results.images, results.labels
+def _page_data(outcome: Outcome) -> dict[str, Any]:
+    """Images are numbered by their place in `outcome.images`."""
+    table, record, images, labels = outcome.table, outcome.record, outcome.images, outcome.labels
     clusters = labels.where(labels >= 0, images.clusters)
     centres, sizes = cluster_means(images.features, clusters, record.num_classes)
     centres, known = F.normalize(centres, dim=1), len(record.known)
@@ -67,8 +69,8 @@ def _page_data(results: Results) -> dict[str, Any]:
     turns = sorted((turn, row) for rows in wanted for turn, row in enumerate(rows[:MAX_THUMBNAILS]))
     pictured = [row for _, row in turns[:MAX_THUMBNAILS]]
     ids = images.ids.tolist()
-    with ThreadPoolExecutor() as pool:
-        made = pool.map(_thumbnail, (table.images[ids[row]] for row in pictured))
+    with ThreadPoolExecutor(usable_cpus() + 4) as pool:
+        made = pool.map(lambda row: _thumbnail(table, ids[row]), pictured)
         thumbnails = dict(zip(pictured, progress(made, "Report", len(pictured)), strict=True))
     return {
         "run": fingerprint(table.split_hash(), list(table.paths), clusters.tolist()),
@@ -84,9 +86,10 @@ def _page_data(results: Results) -> dict[str, Any]:
     }
 
 
-def _thumbnail(source: ImageSource) -> str:
+def _thumbnail(table: Table, row: int) -> str:
     content = io.BytesIO()
-    image = ImageOps.contain(open_image(source, _THUMBNAIL), (_THUMBNAIL * 4 // 3,) * 2)
+    image = open_or_blank(table.images[row], table.keys[row], _THUMBNAIL)
+    image = ImageOps.contain(image, (_THUMBNAIL * 4 // 3,) * 2)
     image.save(content, "JPEG", quality=65)
     return _base64(content.getvalue())
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from partco_lightning.clustering.nearest import chunks
+from partco_lightning.kmeans.nearest import chunks
 
 _LANDMARKS = 1000
 _NEIGHBOURS = 4

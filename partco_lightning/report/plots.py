@@ -10,7 +10,7 @@ from torch import Tensor
 
 from partco_lightning.clustering.count import Estimate
 from partco_lightning.metrics import match_clusters
-from partco_lightning.report.results import History
+from partco_lightning.report.outcome import History
 
 _BLUE, _ORANGE, _GREY = "#2a6fb0", "#d9701a", "#8a939c"
 _SCORE_NAMES = {
@@ -31,7 +31,7 @@ def count_scores(estimate: Estimate) -> bytes:
 def curves(history: History, names: list[str], title: str) -> bytes:
     axes = _axes(title)
     for name, colour in zip(names, (_BLUE, _ORANGE, _GREY), strict=False):
-        values = history[name]
+        values = {epoch: value for epoch, value in history[name].items() if value is not None}
         axes.plot(list(values), list(values.values()), ".-", label=name, color=colour)
     axes.set(xlabel="epoch")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -8,10 +8,11 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
-from partco_lightning.data.images import CENTRE, WHOLE, Renderer, View
-from partco_lightning.data.part_maps import PartMaps
-from partco_lightning.data.table import Table
+from partco_lightning.datasets.images import open_or_blank
+from partco_lightning.datasets.table import Table
+from partco_lightning.features.views import CENTRE, WHOLE, Renderer, View
 from partco_lightning.parts.labeller import Order
+from partco_lightning.parts.stored import PartMaps
 
 _TILE, _GAP, _ACROSS = 128, 4, 8
 
@@ -49,7 +50,8 @@ def attention_sheet(table: Table, rows: Sequence[int], attention: Tensor) -> byt
 
 def _tile(table: Table, row: int, view: View) -> Image.Image:
     renderer = Renderer(_TILE)
-    return renderer.picture(renderer.open(table.images[row]), view)
+    image = open_or_blank(table.images[row], table.keys[row], renderer.least_side(view))
+    return renderer.picture(image, view)
 
 
 def _painted(photo: Image.Image, paint: np.ndarray, resample: Image.Resampling) -> Image.Image:

@@ -11,6 +11,13 @@ from partco_lightning.backbones import Backbone
 from tests.support.making import write_vit
 
 
+def class_and_patch_tokens(backbone, images, rows, mask):
+    source = backbone.partco_source()
+    class_tokens = backbone(images)
+    source.select(images)
+    return [class_tokens, source.patch_tokens(rows, mask)]
+
+
 @pytest.mark.parametrize("blocks", [1, 2, 3])
 @pytest.mark.parametrize(
     ("name", "changes", "prefix"),
@@ -35,7 +42,7 @@ def test_shortcuts_give_the_tokens_and_gradients_of_a_full_pass(
         torch.rand(10, 48) < 0.3,
     )
     mask[0] = False
-    ours = [backbone(pixels), backbone.patch_tokens(rows, mask)]
+    ours = class_and_patch_tokens(backbone, pixels, rows, mask)
     tokens = backbone.vit.forward_features(pixels)
     assert tokens.shape[1] == prefix + 48
     plain = [tokens[:, 0] if prefix else tokens.mean(dim=1), tokens[rows, prefix:][mask]]
@@ -52,9 +59,9 @@ def test_shortcuts_give_the_tokens_and_gradients_of_a_full_pass(
 def test_bfloat16_stays_close_to_float32(vit):
     backbone, pixels = Backbone(vit, 2), torch.randn(9, 3, 32, 32)
     rows, mask = torch.arange(9), torch.rand(9, 64) < 0.3
-    exact = [backbone(pixels), backbone.patch_tokens(rows, mask)]
+    exact = class_and_patch_tokens(backbone, pixels, rows, mask)
     with torch.autocast("cpu", torch.bfloat16):
-        rounded = [backbone(backbone.prefix(pixels).half()), backbone.patch_tokens(rows, mask)]
+        rounded = class_and_patch_tokens(backbone, backbone.prefix(pixels).half(), rows, mask)
     for a, b in zip(exact, rounded, strict=True):
         assert (a - b).norm() / a.norm() < 0.03
 

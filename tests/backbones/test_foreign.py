@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 from partco_lightning import PartCo, PartCoError
-from partco_lightning.backbones.foreign import HookedViT
+from partco_lightning.backbones.foreign.hooked import HookedViT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*count as foreground")
 

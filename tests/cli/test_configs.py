@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from partco_lightning.cli import CONFIGS
-from partco_lightning.data.sources.benchmarks import BENCHMARKS
+from partco_lightning.datasets.benchmarks import BENCHMARKS
 from tests.support import miniatures
 from tests.support.commands import checkpoint, metrics, partco, rows, small
 

@@ -1,3 +1,6 @@
+from functools import cache
+from unittest.mock import Mock
+
 import faiss
 import pytest
 import sklearn.cluster
@@ -5,10 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from partco_lightning import PartCoError
-from partco_lightning.clustering import faiss_kmeans as faiss_module
 from partco_lightning.clustering import snc
-from partco_lightning.clustering.faiss_kmeans import faiss_kmeans
-from partco_lightning.clustering.kmeans import kmeans
+from partco_lightning.kmeans import with_faiss as faiss_module
+from partco_lightning.kmeans.lloyd import kmeans
+from partco_lightning.kmeans.with_faiss import faiss_kmeans
 from partco_lightning.metrics import gcd_accuracy
 
 
@@ -23,7 +26,7 @@ def test_plain_kmeans_agrees_with_scikit_learn(cluster, capfd):
     theirs = sklearn.cluster.KMeans(4, n_init=10, random_state=0).fit(points.numpy())
     ours = cluster(points, 4)
     assert ours.inertia == pytest.approx(theirs.inertia_, rel=1e-3)
-    assert gcd_accuracy(ours.clusters, torch.tensor(theirs.labels_).long(), 0)["all"] == 100
+    assert gcd_accuracy(ours.clusters, torch.tensor(theirs.labels_).long(), [])["all"] == 100
     assert torch.equal(cluster(points, 4).centres, ours.centres)
     assert "WARNING" not in capfd.readouterr().err
 
@@ -39,16 +42,21 @@ def test_faiss_uses_every_point():
     torch.testing.assert_close(faiss_kmeans(points, 1).centres[0], points.mean(dim=0))
 
 
-def test_faiss_is_asked_for_the_points_own_gpu(monkeypatch):
-    asked = []
+def test_faiss_is_asked_for_the_points_own_gpu_with_one_set_of_resources(monkeypatch):
+    asked, resources = [], Mock()
+    monkeypatch.setattr(
+        faiss_module, "gpu_resources", cache(faiss_module.gpu_resources.__wrapped__)
+    )
     monkeypatch.setattr(faiss_module, "gpu_of", lambda points: 2)
     monkeypatch.setattr(faiss, "get_num_gpus", lambda: 4)
-    monkeypatch.setattr(faiss, "StandardGpuResources", object, raising=False)
+    monkeypatch.setattr(faiss, "StandardGpuResources", resources, raising=False)
     monkeypatch.setattr(
         faiss, "index_cpu_to_gpu", lambda _, gpu, index: asked.append(gpu) or index, raising=False
     )
-    faiss_kmeans(torch.randn(20, 3), 2)
-    assert asked == [2]
+    for k in (2, 3):
+        faiss_kmeans(torch.randn(20, 3), k)
+    assert asked == [2, 2]
+    assert resources.call_count == 1
 
 
 @pytest.mark.parametrize("balanced", [False, True])
@@ -63,7 +71,7 @@ def test_semi_supervised_result_is_a_fixed_point_of_its_definition(balanced):
     torch.testing.assert_close(found.centres, means, atol=1e-2, rtol=0)
     inertia = float((points - means[found.clusters]).square().sum())
     assert found.inertia == pytest.approx(inertia, rel=1e-3)
-    assert gcd_accuracy(found.clusters[1:], truth[1:], 3)["all"] == 100
+    assert gcd_accuracy(found.clusters[1:], truth[1:], range(3))["all"] == 100
 
 
 def test_balancing_evens_the_sizes():

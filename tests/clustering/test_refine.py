@@ -6,8 +6,8 @@ from scipy.cluster.hierarchy import fcluster, ward
 from sklearn.metrics import adjusted_rand_score
 
 from partco_lightning.clustering import kmeans
-from partco_lightning.clustering.refine import merge_cheapest, refined_kmeans
 from partco_lightning.clustering.whitening import Whitening
+from partco_lightning.kmeans.refine import merge_cheapest, refined_kmeans
 
 
 def test_merging_is_wards_linkage():

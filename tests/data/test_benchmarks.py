@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from partco_lightning import PartCoError, PartCoWarning
-from partco_lightning.data.sources import benchmarks, old_classes, readers
-from partco_lightning.data.table import Listing, community_split
+from partco_lightning.datasets import benchmarks, old_classes, readers
+from partco_lightning.datasets.table import Listing, community_split
 from tests.support import miniatures
 from tests.support.making import make_data
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from partco_lightning import PartCoError, PartCoWarning
-from partco_lightning.data.images import open_image
-from partco_lightning.data.sources.folder import read_folder
-from partco_lightning.data.sources.labels_csv import as_text, from_text
+from partco_lightning.datasets.folder import read_folder
+from partco_lightning.datasets.images import open_image
+from partco_lightning.datasets.labels_csv import as_text, from_text
 from tests.support.making import make_data, photo, save
 
 

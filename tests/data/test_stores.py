@@ -11,8 +11,8 @@ from PIL import Image, ImageOps
 
 from partco_lightning import PartCoCallback, PartCoError, PartCoWarning
 from partco_lightning.backbones import Backbone
-from partco_lightning.data.images import CENTRE, WHOLE
 from partco_lightning.data.png_maps import png_names, write_png_maps
+from partco_lightning.features.views import CENTRE, WHOLE
 from partco_lightning.methods import SimGCD
 from tests.support.making import make_data, make_trainer, photo, write_vit
 
@@ -27,7 +27,7 @@ def prepared(root, vit, options=None, **data_options):
 
 def tokens(data, view=WHOLE):
     rows = range(len(data.table()))
-    return data.feed().inputs([view]).read(rows, [view] * len(rows))[0]
+    return data.feed().reader([view]).read(rows, [view] * len(rows))[0]
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_a_full_disk_is_named_and_leaves_nothing_half_written(photos, vit, tmp_p
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(PartCoError, match=r"No space left.*--data\.cache_dir"):
         prepared(photos, vit)
-    assert {f.suffix for f in (tmp_path / "cache" / "tokens").rglob("*.*")} <= {".lock"}
+    assert all(f.name.endswith(".lock") for f in (tmp_path / "cache" / "tokens").rglob("*.*"))
 
 
 def test_past_the_budget_it_streams_with_the_same_maps(photos, vit, tmp_path):

@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 
 from examples import existing
 from partco_lightning import PartCoCallback, discover, predict
-from partco_lightning.data.inputs import HeldTokens
+from partco_lightning.features.tokens import TokensOnDevice
 from partco_lightning.methods import GCD, SelEx, SimGCD, Tuned
 from tests.support.commands import (
     checkpoint,
@@ -83,7 +83,7 @@ def test_tokens_held_on_the_gpu_are_those_on_disk(vit, cub):
         data = make_data(cub, "cub", tokens_on_device=held)
         fit(SimGCD(backbone=vit), data, max_steps=1)
         loaders = data.train_dataloader(), data.val_dataloader()
-        assert isinstance(loaders[0].dataset.inputs, HeldTokens) == held
+        assert isinstance(loaders[0].dataset.reader, TokensOnDevice) == held
         batches.append([next(iter(loaders[0])).images.cpu(), next(iter(loaders[1]))[0].cpu()])
     torch.testing.assert_close(*batches, atol=0, rtol=0)
 

@@ -5,7 +5,7 @@ import torch
 from lightning import seed_everything
 from scipy.stats import entropy
 
-from partco_lightning.data.batches import Draws
+from partco_lightning.data.sampler import HalfLabelledBatches
 from partco_lightning.methods import Tuned, losses
 from partco_lightning.methods.pseudo_labels import batch_shares, find_pseudo_labels, renumbered
 from tests.support.making import make_data, make_trainer, same_weights
@@ -38,7 +38,7 @@ def test_pseudo_labels_recover_classes_of_unequal_size():
 def test_the_shares_are_those_that_batches_draw(cub):
     table = make_data(cub, "cub").table()
     classes, k = torch.from_numpy(table.truth), table.num_classes
-    drawn = classes[Draws(table, 20_000, "whole", 2, seed=0).draw(0, 0).rows]
+    drawn = classes[HalfLabelledBatches(table, 20_000, "whole", 2, seed=0).draw(0, 0).rows]
     shares = batch_shares(classes, torch.from_numpy(table.labels >= 0), k)
     torch.testing.assert_close(shares, drawn.bincount(minlength=k) / 20_000, atol=0.01, rtol=0)
 

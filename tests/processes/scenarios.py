@@ -11,8 +11,8 @@ from lightning import Callback, seed_everything
 
 from examples import existing
 from partco_lightning import PartCoCallback
-from partco_lightning.data.inputs import TokenCache
 from partco_lightning.distributed import rank
+from partco_lightning.features.tokens import TokenCache
 from partco_lightning.methods import GCD, SelEx, SimGCD, Tuned
 from tests.support.commands import partco, small
 from tests.support.making import make_data, make_trainer

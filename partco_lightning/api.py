@@ -1,0 +1,162 @@
+"""From a folder of photographs to classes, with no config."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from lightning import Trainer, seed_everything
+from lightning.pytorch.callbacks import TQDMProgressBar
+
+from partco_lightning.configs import CONFIGS
+from partco_lightning.data.datamodule import GCDDataModule
+from partco_lightning.datasets.table import Table
+from partco_lightning.errors import PartCoError, SettingError, require_integer
+from partco_lightning.hardware import Processor
+from partco_lightning.methods import Tuned
+from partco_lightning.methods.record import checkpoint_file, read_checkpoint
+from partco_lightning.parts.options import PYTHON_ONLY, Options
+from partco_lightning.runs import settings
+from partco_lightning.runs.folder import choose_folder, claimed, folder_to_discover_in, keep_outside
+from partco_lightning.runs.forecast import print_forecast
+from partco_lightning.runs.job import Job
+from partco_lightning.runs.quiet import quiet_lightning
+from partco_lightning.runs.settings import Config
+
+_BATCH_SIZE = 128
+_FEWEST_STEPS = 8
+
+
+def discover(
+    photos: str | Path,
+    out: str | Path | None = None,
+    *,
+    labels: str | Path | None = None,
+    num_classes: int | None = None,
+    epochs: int | None = None,
+    backbone: str | Path | None = None,
+    cache_dir: str | Path | None = None,
+    seed: int = 0,
+) -> Path:
+    """Sort the unlabelled photographs into known and new classes. Returns the results' folder.
+
+    If it is interrupted, the same call goes on.
+
+    Args:
+        photos: Each sub-folder is a known class. `unlabelled/` and loose images are sorted.
+        out: Folder for the results. By default a new one in `runs/`.
+        labels: A CSV with the columns path and label, which overrides the folders.
+        num_classes: Known and new classes together. By default it is estimated.
+        epochs: 0 gives a first answer without training. By default 20.
+        backbone: By default DINOv2: the base model on a GPU, the small one on a CPU.
+        cache_dir: Where tokens and part maps go. By default the user's cache folder.
+        seed: Seeds the training and the clustering.
+    """
+    epochs = require_integer("epochs", 20 if epochs is None else epochs, 0, 100_000)
+    seed = require_integer("seed", seed, 0, settings.MOST_SEED)
+    count: Any = "auto"
+    if num_classes not in (None, "auto"):
+        count = require_integer("num_classes", num_classes, 1)
+    recipe = yaml.safe_load((CONFIGS / "tuned.yaml").read_text())
+    size = "base" if torch.cuda.is_available() else "small"
+    backbone = str(backbone or f"facebook/dinov2-{size}")
+    host = Tuned(**recipe["model"]["init_args"], backbone=backbone, num_classes=count)
+    keep_outside(Path(photos), out, None)
+    given = _texts(dataset="folder", root=photos, labels=labels, cache_dir=cache_dir)
+    data, processor = GCDDataModule(**given), Processor.choose()
+    data.batch_size = _batch_size(data.table(), count)
+    config = _complete(
+        seed,
+        settings.model_section(host),
+        data={**given, "batch_size": data.batch_size},
+        partco=recipe["partco"],
+        # There is no truth to score against.
+        trainer={"max_epochs": epochs, "limit_val_batches": 0, "precision": processor.precision},
+    )
+    folder, checkpoint = folder_to_discover_in(out, config)
+    with claimed(folder), quiet_lightning():
+        seed_everything(seed, workers=True, verbose=False)
+        print_forecast(host, data, processor, epochs)
+        job = Job(host, data, config, folder, checkpoint)
+        if epochs == 0:
+            job.answer_untrained(processor)
+        else:
+            job.fit(_trainer(config, processor))
+    return folder
+
+
+def predict(
+    ckpt_path: str | Path,
+    photos: str | Path,
+    out: str | Path | None = None,
+    *,
+    cache_dir: str | Path | None = None,
+) -> Path:
+    """Sort every image below `photos` into a trained run's classes. Returns the results' folder.
+
+    Args:
+        ckpt_path: A checkpoint, or its run's folder.
+        photos: The folder to sort. Its sub-folders mean nothing here.
+        out: Folder for the results. By default a new one beside the checkpoint.
+        cache_dir: Where tokens may be found. By default the run's.
+    """
+    path = checkpoint_file(ckpt_path)
+    checkpoint, _ = read_checkpoint(path)
+    saved, host = settings.saved_settings(checkpoint), settings.saved_host(checkpoint)
+    processor = Processor.choose()
+    given = _texts(dataset="folder", root=photos, labels=None, cache_dir=cache_dir)
+    saved["data"].pop("labels", None)
+    config = _complete(
+        saved["seed_everything"],
+        settings.model_section(host),
+        data={**saved["data"], **given},
+        partco=saved["partco"],
+        trainer={"precision": processor.precision},
+    )
+    keep_outside(Path(photos), out, path)
+    folder = choose_folder("predict", out, path, "folder")
+    with claimed(folder), quiet_lightning():
+        job = Job(host, GCDDataModule(**config["data"]), config, folder, path)
+        job.score(_trainer(config, processor), "predict")
+    return folder
+
+
+def _texts(**given: Any) -> Config:
+    return {name: str(value) for name, value in given.items() if value is not None}
+
+
+def _complete(seed: int, model: Config, data: Config, partco: Config, trainer: Config) -> Config:
+    """With our defaults. One device, since DDP would start the caller's program again."""
+    options = {k: v for k, v in settings.defaults_of(Options).items() if k not in PYTHON_ONLY}
+    config = {
+        "seed_everything": seed,
+        "trainer": {**settings.TRAINER_DEFAULTS, "devices": 1, **trainer},
+        "model": model,
+        "data": {**settings.defaults_of(GCDDataModule), **data},
+        "format": settings.FORMAT,
+        "partco": {**options, **partco},
+    }
+    return settings.from_any_folder(config)
+
+
+def _trainer(config: Config, processor: Processor) -> Trainer:
+    return Trainer(
+        **config["trainer"],
+        accelerator=processor.device.type,
+        callbacks=[TQDMProgressBar()],
+        enable_checkpointing=False,
+    )
+
+
+def _batch_size(table: Table, count: int | str) -> int:
+    """One that fits the collection, if that can be sorted into `count` classes."""
+    known, unlabelled = len(table.known), len(table.unlabelled)
+    if isinstance(count, int) and not known <= count <= known + unlabelled:
+        raise SettingError(
+            "num_classes",
+            f"is {count}, which cannot be made of {known} known ones and {unlabelled} unlabelled "
+            "images. It counts known and new classes together; leave it out to have it estimated.",
+        )
+    if len(table) < 2:
+        raise PartCoError(f"{table.images[0]} is the only image. Sorting needs at least two.")
+    return min(_BATCH_SIZE, max(len(table) // _FEWEST_STEPS, 16), len(table))

@@ -1,0 +1,1 @@
+"""Patch tokens of somebody else's ViT."""

@@ -1,0 +1,165 @@
+"""From flags, config files and a checkpoint to a Trainer, a host and a DataModule."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from jsonargparse import ArgumentError
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from partco_lightning.data.datamodule import GCDDataModule
+from partco_lightning.errors import PartCoError, require_format, require_range
+from partco_lightning.hardware import best_precision
+from partco_lightning.methods import Host, SimGCD, registry
+from partco_lightning.methods.record import checkpoint_file, read_checkpoint
+from partco_lightning.parts.options import PYTHON_ONLY, Options
+from partco_lightning.runs import settings
+
+_HARDWARE = ("accelerator", "devices", "strategy", "num_nodes")
+
+
+class CommandLine(LightningCLI):
+    """Parses the arguments of any command and builds its objects, without running them.
+
+    Attributes:
+        checkpoint: The one that the arguments name.
+    """
+
+    def __init__(self, command: str, args: list[str]) -> None:
+        self.command, self._args = command, args
+        self.checkpoint: Path | None = None
+        self._saved: dict[str, Any] | None = None
+        super().__init__(
+            Host,
+            GCDDataModule,
+            subclass_mode_model=True,
+            save_config_callback=None,
+            seed_everything_default=0,
+            trainer_defaults=dict(settings.TRAINER_DEFAULTS),
+            parser_kwargs={"prog": f"partco {command}", "exit_on_error": False},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            args=args,
+            run=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add = parser.add_argument
+        add("--out", type=str | None, help="Folder for the results. By default a new one in runs/.")
+        add("--ckpt_path", type=str | None, help="A checkpoint, or its run. It restores settings.")
+        add("--format", type=int, default=settings.FORMAT, help="Version of the config format.")
+        if self.command == "parts":
+            add("--png", type=bool, default=False, help="Also write the authors' PNG part maps.")
+        parser.add_class_arguments(Options, "partco", instantiate=False, skip=set(PYTHON_ONLY))
+        parser.set_defaults({"model": {"class_path": registry.name_of(SimGCD)}})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        config = _parse(parser, args)
+        require_format("The config", config.format, settings.FORMAT)
+        out = config.out or config.trainer.default_root_dir
+        self.checkpoint = self._find_checkpoint(config.ckpt_path, out)
+        if self.checkpoint is not None:
+            self._saved, record = read_checkpoint(self.checkpoint)
+            defaults = self._restored(self._saved, config.data.root)
+            config = _parse(parser, [f"--config={json.dumps(defaults, ensure_ascii=False)}", *args])
+            config.data.image_size = record.image_size
+        config.out = out
+        if not isinstance(config.seed_everything, bool):
+            require_range("seed_everything", config.seed_everything, 0, settings.MOST_SEED)
+        Options(**config.partco.as_dict())  # checks them before any long work
+        if config.trainer.precision is None:
+            on_gpu = config.trainer.accelerator != "cpu" and torch.cuda.is_available()
+            config.trainer.precision = best_precision("cuda" if on_gpu else "cpu")
+        if self.command in ("parts", "estimate-k"):
+            config.trainer.devices = 1
+            config.trainer.num_nodes, config.trainer.strategy = 1, "auto"
+        self.config = config
+
+    def instantiate_classes(self) -> None:
+        """A checkpoint's host is built without the parser, which imports what its values name."""
+        super().instantiate_classes()
+        if self._saved is not None:
+            given, self.model = self.model, settings.saved_host(self._saved, type(self.model))
+            if self.command == "estimate-k":  # the one model setting that is the user's to choose
+                self.model.settings.estimator = given.settings.estimator
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        """Without Lightning's default checkpoints, and with a bar that also shows in a log."""
+        given = self.config_init.trainer
+        own = given.callbacks if isinstance(given.callbacks, list) else [given.callbacks]
+        if not any(isinstance(callback, Checkpoint) for callback in own):
+            kwargs["enable_checkpointing"] = False
+        has_own_bar = any(isinstance(callback, ProgressBar) for callback in own)
+        if given.enable_progress_bar is not False and not has_own_bar:
+            self.trainer_defaults["callbacks"] = [TQDMProgressBar()]
+        try:
+            return super().instantiate_trainer(**kwargs)
+        except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+            raise PartCoError(
+                self._complaint_about_trainer(" ".join(str(error).split()))
+            ) from error
+
+    def resolved(self) -> settings.Config:
+        """The config that `--config` reads back to repeat the run, from any folder."""
+        config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
+        for key in ("out", "ckpt_path", "png"):
+            config.pop(key, None)
+        config["trainer"]["default_root_dir"] = None
+        if self._saved is not None:
+            config["model"] = settings.model_section(self.model)
+        return settings.from_any_folder(config)
+
+    def trainer_in(self, folder: Path) -> Trainer:
+        """A Trainer whose loggers, profiler and callbacks write into the run, unless told where."""
+        config = self.config.clone()
+        config.trainer.default_root_dir = str(folder)
+        loggers = config.trainer.logger
+        for logger in loggers if isinstance(loggers, list) else [loggers]:
+            arguments = getattr(logger, "init_args", {})
+            if "save_dir" in arguments and arguments["save_dir"] in (None, "."):
+                arguments["save_dir"] = str(folder)
+        self.config_init = self.parser.instantiate(config)
+        return self.instantiate_trainer()
+
+    def _find_checkpoint(self, given: str | None, out: str | None) -> Path | None:
+        if given == "last":
+            last = Path(out or ".").expanduser() / "last.ckpt"
+            return last if last.exists() or self.command != "fit" else None
+        if given is None and self.command in ("validate", "test", "predict"):
+            raise PartCoError(f"{self.command} needs a trained model. Give --ckpt_path RUN.")
+        return None if given is None else checkpoint_file(given)
+
+    def _restored(self, checkpoint: dict[str, Any], root: str | None) -> settings.Config:
+        """The run's own settings, as defaults."""
+        saved = settings.saved_settings(checkpoint)
+        if self.command != "fit":
+            del saved["trainer"]
+        if self.command == "predict" and root is not None:
+            saved["data"] = settings.for_other_images(saved["data"], root)
+        return {key: value for key, value in saved.items() if value != {}}
+
+    def _complaint_about_trainer(self, complaint: str) -> str:
+        """Lightning names its arguments, and a user knows the flags that they typed."""
+        flags = [arg.partition("=")[0] for arg in self._args]
+        names = [flag.removeprefix("--trainer.") for flag in flags if flag.startswith("--trainer.")]
+        names = [name for name in dict.fromkeys(names) if name in self.config.trainer]
+        suspects = [name for name in names if name in complaint]
+        suspects = suspects or [name for name in names if name in _HARDWARE] or names
+        typed = [f"--trainer.{name} {self.config.trainer[name]}" for name in suspects]
+        return (
+            f"Cannot run with {' '.join(typed) or 'the trainer section of the config'}: {complaint}"
+        )
+
+
+def _parse(parser: LightningArgumentParser, args: list[str]) -> Any:
+    try:
+        return parser.parse_args(args)
+    except ArgumentError as error:
+        raise PartCoError(
+            f"{str(error).strip()}\nCheck its spelling and value against `{parser.prog} --help`."
+        ) from error

@@ -1,0 +1,214 @@
+"""The one place where features are whitened, and classes are counted, found and assigned."""
+
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+from sklearn.base import BaseEstimator, ClusterMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from partco_lightning.clustering.count import Estimate, Estimator, estimate_count
+from partco_lightning.clustering.whitening import Whitening
+from partco_lightning.errors import PartCoError, require_choice, require_integer
+from partco_lightning.kmeans.lloyd import kmeans
+from partco_lightning.kmeans.nearest import chunks
+from partco_lightning.kmeans.refine import refined_kmeans
+from partco_lightning.labels import as_list, is_unknown, new_names, numbered
+from partco_lightning.runtime import full_precision
+
+Clusterer = Literal["plain", "semi_supervised", "balanced", "refined"]
+
+MOST_CLASSES = 100_000
+_WIDEST = 16_384
+_TEMPERATURE = 0.1
+
+
+class Assignment(NamedTuple):
+    """Points as the centres see them, (N, dim); their clusters, (N,); and confidence, (N,)."""
+
+    points: Tensor
+    clusters: Tensor
+    confidence: Tensor
+
+
+class Discoverer(ClusterMixin, BaseEstimator):
+    """Sorts partly labelled features into the known classes and new ones.
+
+    Args:
+        num_classes: Known and new classes together, or `auto` to estimate that.
+        counting: How `auto` estimates it: `silhouette`, which is the default, `gcd` or `cipr`.
+        clustering: The k-means: `refined`, `balanced`, `semi_supervised` or `plain`.
+        normalise: Scale each row to length 1 first.
+        whiten: Shrink the directions in which the images of one known class differ.
+        restarts: Starts of k-means.
+        rounds: Rounds of splitting and merging, for `refined`.
+        random_state: Seeds the k-means.
+
+    Attributes:
+        labels_: Each row's class, (images,). A labelled row keeps its label. New classes get the
+            next integers, or names such as `new_007`.
+        confidence_: (images,), from 0 to 1, and 1 for a labelled row. It ranks rows, and is no
+            calibrated probability.
+        classes_: The known classes in order, then the new ones.
+        num_classes_: How many those are.
+
+    >>> features = np.array([[9, 1], [8, 1], [1, 9], [1, 8]])
+    >>> Discoverer(num_classes=2).fit(features, ["fox", None, None, None]).labels_.tolist()
+    ['fox', 'fox', 'new_001', 'new_001']
+    """
+
+    def __init__(
+        self,
+        num_classes: int | Literal["auto"] = "auto",
+        *,
+        counting: Estimator = "auto",
+        clustering: Clusterer = "refined",
+        normalise: bool = True,
+        whiten: bool = True,
+        restarts: int = 10,
+        rounds: int = 8,
+        random_state: int = 0,
+    ) -> None:
+        self.num_classes = num_classes
+        self.counting = counting
+        self.clustering = clustering
+        self.normalise = normalise
+        self.whiten = whiten
+        self.restarts = restarts
+        self.rounds = rounds
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> "Discoverer":
+        """Find the classes.
+
+        Args:
+            X: Features, (images, dim): an array, or a tensor, on whose device the work is done.
+            y: (images,): integers with -1 where there is no label, or names with None.
+        """
+        points = self._as_points(X, fitting=True)
+        known, ids = _encoded(y, len(points))
+        labels = torch.from_numpy(ids).to(points.device)
+        found = self.find_centres(points, labels).assign(points)
+        self.classes_ = _with_new(known, self.num_classes_)
+        self.labels_ = self.classes_[np.where(ids >= 0, ids, found.clusters.cpu().numpy())]
+        self.confidence_ = found.confidence.masked_fill(labels >= 0, 1).cpu().numpy()
+        return self
+
+    def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
+        """`labels_` after `fit`."""
+        return self.fit(X, y).labels_
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The nearest of `classes_`, (images,), for more features, (images, dim)."""
+        check_is_fitted(self)
+        points = self._as_points(X, fitting=False).to(self.centres_.device)
+        return self.classes_[self.assign(points).clusters.cpu().numpy()]
+
+    # Hosts call the steps below, with tensors and with labels that are 0..M-1 or -1.
+
+    @classmethod
+    def with_centres(cls, centres: Tensor, whitening: Whitening | None = None) -> "Discoverer":
+        """One that can `assign`, from what an earlier one found."""
+        restored = cls(len(centres), normalise=False, whiten=whitening is not None)
+        restored.centres_, restored.whitening_ = centres, whitening
+        return restored
+
+    def count(self, points: Tensor, labels: Tensor) -> Estimate:
+        require_choice("counting", self.counting, get_args(Estimator))
+        return estimate_count(points, labels, self.counting)
+
+    def find_centres(self, points: Tensor, labels: Tensor) -> "Discoverer":
+        """Sets `centres_`, (K, width), of which the known classes' come first."""
+        self._check_settings(points)
+        points = F.normalize(points, dim=1) if self.normalise else points
+        self.estimate_ = self.count(points, labels) if self.num_classes == "auto" else None
+        self.num_classes_ = self.estimate_.num_classes if self.estimate_ else int(self.num_classes)
+        self.whitening_ = None
+        if self.whiten:
+            self.whitening_ = Whitening(points.shape[1], self.num_classes_).to(points.device)
+            points = self.whitening_.fit(points, labels)(points)
+        self.centres_ = self._centres(points, labels, self.num_classes_)
+        return self
+
+    def assign(self, points: Tensor) -> Assignment:
+        points = F.normalize(points, dim=1) if self.normalise else points
+        points = points if self.whitening_ is None else self.whitening_(points)
+        pieces = chunks(len(points), len(self.centres_))
+        best = [self.logits(points[rows]).softmax(dim=1).max(dim=1) for rows in pieces]
+        confidence, clusters = (torch.cat(column) for column in zip(*best, strict=True))
+        return Assignment(points, clusters, confidence)
+
+    def logits(self, points: Tensor) -> Tensor:
+        """Scores, (N, K), whose softmax is the confidence, for points that are already whitened."""
+        with full_precision(points):
+            return -torch.cdist(points, self.centres_.to(points)).square() / _TEMPERATURE
+
+    def _centres(self, points: Tensor, labels: Tensor, k: int) -> Tensor:
+        starts: dict[str, Any] = {"restarts": self.restarts, "seed": int(self.random_state)}
+        if self.clustering == "refined":
+            return refined_kmeans(points, k, labels, rounds=self.rounds, **starts).centres
+        balanced = self.clustering == "balanced"
+        if self.clustering != "plain":
+            return kmeans(points, k, labels, balanced=balanced, **starts).centres
+        found, labelled = kmeans(points, k, balanced=False, **starts), labels >= 0
+        votes = torch.bincount(labels[labelled] * k + found.clusters[labelled], minlength=k * k)
+        _, known_first = linear_sum_assignment(votes.view(k, k).cpu().numpy(), maximize=True)
+        return found.centres[known_first]
+
+    def _check_settings(self, points: Tensor) -> None:
+        require_choice("counting", self.counting, get_args(Estimator))
+        require_choice("clustering", self.clustering, get_args(Clusterer))
+        require_integer("restarts", self.restarts, 1, 1000)
+        require_integer("rounds", self.rounds, 0, 1000)
+        require_integer("random_state", self.random_state, 0, 2**63 - 1)
+        if isinstance(self.num_classes, str):
+            require_choice("num_classes", self.num_classes, ["auto"])
+        else:
+            require_integer("num_classes", self.num_classes, 1, MOST_CLASSES)
+        if points.shape[1] > _WIDEST:
+            raise PartCoError(
+                f"The features have {points.shape[1]:,} columns, over the limit of {_WIDEST:,}. "
+                "Give them as (images, dim), or reduce them first."
+            )
+
+    def _as_points(self, features: Any, fitting: bool) -> Tensor:
+        device = features.device if isinstance(features, Tensor) else "cpu"
+        if isinstance(features, Tensor):
+            features = features.detach().float().cpu().numpy()
+        try:
+            checked = validate_data(self, features, reset=fitting, dtype=np.float32, order="C")
+        except ValueError as error:
+            raise PartCoError(
+                f"The features must be finite numbers of shape (images, dim). {error}"
+            ) from error
+        return torch.tensor(checked, device=device)
+
+
+def _encoded(labels: Any, count: int) -> tuple[list[Any], np.ndarray]:
+    """The known classes, and each row's place among them or -1."""
+    labels = [None] * count if labels is None else as_list(labels, "labels")
+    if len(labels) != count:
+        raise PartCoError(
+            f"There are {count} rows of features and {len(labels)} labels. Give one for each row: "
+            "-1 or None where there is none."
+        )
+    rows = [row for row, label in enumerate(labels) if not is_unknown(label)]
+    known, places = numbered([labels[row] for row in rows], "labels")
+    if "-1" in known or (known and not isinstance(known[0], str) and known[0] < 0):
+        raise PartCoError(
+            f"The labels hold {'-1' if '-1' in known else known[0]!r}. Mark a row without a label "
+            "as -1 among integers, or as None among names."
+        )
+    ids = np.full(count, -1)
+    ids[rows] = places
+    return known, ids
+
+
+def _with_new(known: list[Any], num_classes: int) -> np.ndarray:
+    if known and isinstance(known[0], str):
+        return np.array([*known, *new_names(known, num_classes)], dtype=object)
+    first_new = known[-1] + 1 if known else 0
+    return np.array([*known, *range(first_new, first_new + num_classes - len(known))], np.int64)

@@ -1,0 +1,91 @@
+"""Decoding an image, and naming it by its content."""
+
+import hashlib
+import importlib.util
+import io
+import warnings
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+ImageSource = Path | np.ndarray
+"""A file, or pixels in memory, (height, width, 3)."""
+
+KEY_BYTES = 12
+MAX_PIXELS = 150_000_000
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+
+# Pillow warns from 89 megapixels on. `open_image` has a stated limit of its own.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def content_key(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[: 2 * KEY_BYTES]
+
+
+def array_key(pixels: np.ndarray) -> str:
+    """The bytes tell the shape of a square image alone."""
+    height, width, _ = pixels.shape
+    shape = b"" if height == width else f"{height}x{width}".encode()
+    return content_key(pixels.tobytes() + shape)
+
+
+@cache
+def reads_heic() -> bool:
+    """Switch on HEIC if the optional decoder is installed."""
+    if importlib.util.find_spec("pillow_heif") is None:
+        return False
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    return True
+
+
+def open_image(source: ImageSource | bytes, least_side: int = 512) -> Image.Image:
+    """Upright 8-bit RGB, with transparency on white. A large JPEG is decoded at a smaller scale."""
+    if isinstance(source, np.ndarray):
+        return Image.fromarray(source)
+    reads_heic()
+    # Given a path, Pillow maps a grey TIFF into memory and garbles it if it is rotated.
+    content = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+    with content, Image.open(content) as file:
+        if file.width * file.height > MAX_PIXELS:
+            raise ValueError(
+                f"{file.width}x{file.height} is over the limit of {MAX_PIXELS:,} pixels"
+            )
+        file.draft(None, (least_side, least_side))
+        return in_rgb(ImageOps.exif_transpose(file))
+
+
+def in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.mode == "F":  # and would take floats as 0 to 255, where most files mean 0 to 1
+        values = np.nan_to_num(np.asarray(image))
+        image = Image.fromarray((values * 255 / max(1, values.max())).clip(0).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def unchanged_content(source: ImageSource, key: str) -> bytes | np.ndarray | None:
+    """What `open_image` takes; None if the file was moved or edited since it got its `key`."""
+    if isinstance(source, np.ndarray):
+        return source
+    try:
+        content = source.read_bytes()
+    except OSError:
+        return None
+    return content if content_key(content) == key else None
+
+
+def open_or_blank(source: ImageSource, key: str, least_side: int) -> Image.Image:
+    content = unchanged_content(source, key)
+    return blank_image() if content is None else open_image(content, least_side)
+
+
+def blank_image() -> Image.Image:
+    """Stands in for an image that was moved or edited during a run."""
+    return Image.new("RGB", (64, 64), "grey")

@@ -1,0 +1,151 @@
+"""Builds and stores the part maps of a table's whole images."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from partco_lightning.backbones import Backbone
+from partco_lightning.backbones.seam import PatchFunction
+from partco_lightning.errors import PartCoError
+from partco_lightning.features.feed import ImageFeed
+from partco_lightning.features.pixels import PixelReader
+from partco_lightning.features.store import Store
+from partco_lightning.features.tensor_files import load_tensors, save_tensors
+from partco_lightning.features.views import WHOLE
+from partco_lightning.files import fingerprint
+from partco_lightning.hardware import Processor
+from partco_lightning.locks import lock_for
+from partco_lightning.parts.labeller import Labeller, LabellerSettings, choose_sample
+from partco_lightning.parts.options import PartRequest
+from partco_lightning.parts.stored import PartMaps
+from partco_lightning.runtime import evaluating, own_random_stream
+
+_IMAGES_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class DenseFeatures:
+    """Patch features of whole images.
+
+    Attributes:
+        weights: The module whose weights `dense` uses.
+        feed: Where `dense` accepts cached tokens, the feed that has them.
+        identity: What else tells these features from others.
+    """
+
+    weights: nn.Module
+    dense: PatchFunction
+    pixels: PixelReader
+    processor: Processor
+    feed: ImageFeed | None = None
+    identity: str = ""
+
+    @classmethod
+    def of_request(cls, request: PartRequest, feed: ImageFeed) -> "DenseFeatures":
+        backbone = request.backbone
+        if not isinstance(backbone, Backbone):
+            return cls(backbone, request.dense, feed.pixels, feed.processor)
+
+        def dense(images: Tensor) -> Tensor:
+            # Rounded as the cache rounds, so that the maps do not depend on there being one.
+            tokens = backbone.prefix(images) if images.ndim == 4 else images
+            rounded = tokens.half()
+            return backbone.dense(rounded if rounded.isfinite().all() else tokens)
+
+        identity = fingerprint(backbone.architecture)
+        return cls(backbone, dense, feed.pixels, feed.processor, feed, identity)
+
+    @classmethod
+    def of_function(
+        cls, dense: PatchFunction, pixels: PixelReader, processor: Processor
+    ) -> "DenseFeatures":
+        """A function has no weights to hash, so it is known by what it gives for one image."""
+        module = dense.to(processor.device) if isinstance(dense, nn.Module) else nn.Identity()
+        unnamed = cls(module, dense, pixels, processor)
+        with own_random_stream(0):
+            probe = unnamed.compute(pixels.table.by_content()[:1].tolist())
+        return replace(unnamed, identity=fingerprint(tensors={"probe": probe}))
+
+    def fingerprint(self) -> str:
+        weights = {k: v for k, v in self.weights.state_dict().items() if isinstance(v, Tensor)}
+        settings = (self.identity, asdict(self.pixels.renderer), self.processor.precision)
+        return fingerprint(settings, tensors=weights)
+
+    def grid(self) -> tuple[int, int]:
+        _, rows, columns, _ = replace(self, feed=None).compute([0]).shape
+        return rows, columns
+
+    def cache_tokens(self) -> None:
+        """Call before taking a lock, so that all ranks share this work."""
+        if self.feed is not None:
+            self.feed.reader([WHOLE])
+
+    def compute(self, rows: Sequence[int]) -> Tensor:
+        """(len(rows), grid rows, grid columns, dim)."""
+        reader = self.pixels if self.feed is None else self.feed.reader([WHOLE])
+        images = reader.read(rows, [WHOLE] * len(rows))[0].to(self.processor.device)
+        with evaluating(self.weights), self.processor.autocast():
+            features = self.dense(images)
+        if not isinstance(features, Tensor) or features.ndim != 4 or len(features) != len(rows):
+            raise PartCoError(
+                "Patch features must be a tensor of shape (images, rows, columns, dim), but "
+                f"{len(rows)} images gave {getattr(features, 'shape', type(features))}."
+            )
+        return features.float()
+
+    def on_grid(
+        self, rows: Sequence[int], grid: tuple[int, int], then: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """`then` of the features, resampled to `grid`, a few images at a time."""
+        pieces = []
+        for start in range(0, len(rows), _IMAGES_AT_ONCE):
+            tokens = self.compute(rows[start : start + _IMAGES_AT_ONCE])
+            if tokens.shape[1:3] != grid:
+                resized = F.interpolate(tokens.movedim(3, 1), grid, mode="bilinear", antialias=True)
+                tokens = resized.movedim(1, 3)
+            pieces.append(then(tokens))
+        return torch.cat(pieces)
+
+
+def build_part_maps(
+    features: DenseFeatures, grid: tuple[int, int], settings: LabellerSettings, folder: Path
+) -> PartMaps:
+    """Fit the labeller and label every image, unless an earlier run or another rank has."""
+    keys = features.pixels.table.keys
+    name, labeller = _labeller(features, grid, settings, folder / "labellers")
+
+    def label(rows: list[int]) -> Tensor:
+        return features.on_grid(rows, grid, lambda tokens: labeller.to(tokens.device)(tokens))
+
+    store = Store(folder / "maps" / fingerprint(name, tensors=labeller.state()))
+    if store.missing(keys):
+        features.cache_tokens()
+    store.fill(keys, label, "Part maps", features.pixels.lost)
+    return PartMaps(torch.stack([store[key] for key in keys]), labeller.num_parts, labeller)
+
+
+def _labeller(
+    features: DenseFeatures, grid: tuple[int, int], settings: LabellerSettings, folder: Path
+) -> tuple[str, Labeller]:
+    """With the name that it is stored under."""
+    table = features.pixels.table
+    order = table.by_content()
+    chosen = choose_sample(torch.from_numpy(table.labels[order]))
+    sample = order[chosen.tolist()].tolist()
+    sample_keys = [table.keys[row] for row in sample]
+    name = fingerprint(features.fingerprint(), grid, asdict(settings), sample_keys)
+    path = folder / f"{name}.safetensors"
+    if not path.exists():
+        features.cache_tokens()
+    with lock_for(path):
+        state = load_tensors(path)
+        if state is None:
+            tokens = features.on_grid(sample, grid, lambda tokens: tokens)
+            state = Labeller.fit(tokens, settings).state()
+            if features.pixels.lost.isdisjoint(sample):
+                save_tensors(path, state)
+    return name, Labeller(**state)

@@ -1,0 +1,135 @@
+"""One tensor per image on disk, in memory-mapped shards that several processes build together."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import Timeout
+from torch import Tensor
+
+from partco_lightning.datasets.images import KEY_BYTES
+from partco_lightning.features.tensor_files import is_intact, map_tensors, save_tensors
+from partco_lightning.files import fingerprint
+from partco_lightning.hardware import usable_cpus
+from partco_lightning.locks import lock_for
+from partco_lightning.runtime import progress
+
+SHARD_IMAGES = 128
+
+Compute = Callable[[list[int]], Tensor]
+"""Rows of a table to a tensor for each."""
+
+
+class Store:
+    """Tensors by image key. The folder's name must fingerprint all else that they depend on."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._rows: dict[str, tuple[Tensor, int]] = {}
+        self._unsaved: dict[str, Tensor] = {}
+        self._unchecked = {path: _keys_in(path) for path in sorted(folder.glob("*.safetensors"))}
+
+    def __getitem__(self, key: str) -> Tensor:
+        if key in self._unsaved:
+            return self._unsaved[key]
+        shard, row = self._rows[key]
+        return shard[row]
+
+    def is_saved(self, key: str) -> bool:
+        return key in self._rows
+
+    def missing(self, keys: Iterable[str]) -> list[str]:
+        """Those of `keys` that no intact shard holds. Only the shards that claim one are read."""
+        wanted = set(keys) - self._rows.keys() - self._unsaved.keys()
+        claims = [path for path, held in self._unchecked.items() if not wanted.isdisjoint(held)]
+        with ThreadPoolExecutor(usable_cpus()) as pool:
+            list(progress(pool.map(self._open, claims), "Checking the cache", len(claims)))
+        return sorted(wanted - self._rows.keys())
+
+    def fill(
+        self,
+        keys: Sequence[str],
+        compute: Compute,
+        what: str,
+        lost: Collection[int] = (),
+        at_once: int = 1,
+    ) -> None:
+        """Compute and store what is missing, with `at_once` shards in work.
+
+        A process first builds the shards that nobody else has claimed, then waits for the others.
+        It makes no collective call, so no rank can time out.
+
+        Args:
+            keys: The key of each row of the table.
+            compute: Asked for the rows that are missing.
+            what: For the progress bar.
+            lost: Rows whose result is kept in memory alone. `compute` may add to them.
+            at_once: Threads.
+        """
+        row_of = {key: row for row, key in enumerate(keys)}
+        missing = [(key, row_of[key]) for key in self.missing(keys)]
+        starts = range(0, len(missing), SHARD_IMAGES)
+        pending = [dict(missing[start : start + SHARD_IMAGES]) for start in starts]
+        with progress(None, what, total=len(missing)) as bar, ThreadPoolExecutor(at_once) as pool:
+            each: Any = pool.map if at_once > 1 else map
+            for patience in (0, -1):
+                claimed_by_others = []
+                outcomes = each(partial(self._build, compute, lost, patience), pending)
+                for shard, built in zip(pending, outcomes, strict=True):
+                    if built:
+                        bar.update(len(shard))
+                    else:
+                        claimed_by_others.append(shard)
+                pending = claimed_by_others
+
+    def _build(
+        self, compute: Compute, lost: Collection[int], patience: int, shard: dict[str, int]
+    ) -> bool:
+        """False if another process is at it. `shard` maps keys to rows."""
+        path = self._path_of(list(shard))
+        with suppress(Timeout), lock_for(path).acquire(timeout=patience):
+            if not self._open(path):
+                results = compute(list(shard.values())).cpu()
+                sound = torch.tensor([row not in lost for row in shard.values()])
+                for key, result, is_sound in zip(shard, results, sound, strict=True):
+                    if not is_sound:
+                        self._unsaved[key] = result.clone()
+                keys = [key for key in shard if key not in self._unsaved]
+                if sound.all():
+                    self._save(keys, results)
+                elif keys:
+                    with lock_for(self._path_of(keys)):
+                        self._save(keys, results[sound])
+            return True
+        return False
+
+    def _save(self, keys: list[str], rows: Tensor) -> None:
+        packed = np.frombuffer(bytes.fromhex("".join(keys)), dtype=np.uint8)
+        path = self._path_of(keys)
+        save_tensors(path, {"keys": torch.tensor(packed).view(-1, KEY_BYTES), "rows": rows})
+        self._open(path)
+
+    def _open(self, path: Path) -> bool:
+        self._unchecked.pop(path, None)
+        keys, shard = _keys_in(path), map_tensors(path)
+        if shard is None or not keys or not is_intact(path):
+            return False
+        self._rows.update((key, (shard["rows"], row)) for row, key in enumerate(keys))
+        return True
+
+    def _path_of(self, keys: list[str]) -> Path:
+        return self.folder / f"{fingerprint(keys)}.safetensors"
+
+
+def _keys_in(path: Path) -> list[str]:
+    """Empty for a file that is no shard of its folder."""
+    shard = map_tensors(path)
+    if shard is None or shard.keys() != {"keys", "rows"}:
+        return []
+    keys = [key.tobytes().hex() for key in shard["keys"].numpy()]
+    return keys if fingerprint(keys) == path.stem else []

@@ -1,0 +1,1 @@
+"""k-means, in torch and in faiss."""

@@ -1,0 +1,43 @@
+"""The optimiser and the schedule that the published hosts share."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_MOMENTUM = 0.9
+
+
+def grouped_parameters(model: nn.Module, settings: Any, decay_biases: bool) -> list[dict[str, Any]]:
+    """A group for each pair of rate and decay, the fastest first."""
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            scale = settings.backbone_lr_scale if name.startswith("backbone.") else 1
+            decay = settings.weight_decay if parameter.ndim > 1 or decay_biases else 0
+            groups.setdefault((settings.lr * scale, decay), []).append(parameter)
+    return [
+        {"params": groups[lr, decay], "lr": lr, "initial_lr": lr, "weight_decay": decay}
+        for lr, decay in sorted(groups, reverse=True)
+    ]
+
+
+def sgd(groups: list[dict[str, Any]], fused: bool) -> torch.optim.SGD:
+    optimiser = torch.optim.SGD(groups, momentum=_MOMENTUM, fused=fused)
+    optimiser.register_step_pre_hook(_start_momentum_at_zero)
+    return optimiser
+
+
+def cosine_scale(progress: float, final: float) -> float:
+    """From 1 at the start of a run to `final` at its end."""
+    cosine = (1 + math.cos(math.pi * min(progress, 1))) / 2
+    return final + (1 - final) * cosine
+
+
+def _start_momentum_at_zero(optimiser: torch.optim.Optimizer, *_: Any) -> None:
+    """Fused SGD leaves the momentum uninitialised if float16 overflows in its first step."""
+    for group in optimiser.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None and "momentum_buffer" not in optimiser.state[parameter]:
+                optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

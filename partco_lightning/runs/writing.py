@@ -1,0 +1,144 @@
+"""Collects a command's answer from all ranks, and writes it: tables first, pictures last."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from partco_lightning.datasets.load import Split
+from partco_lightning.datasets.scan import changed_since_scan
+from partco_lightning.distributed import gather
+from partco_lightning.errors import PartCoError, warn
+from partco_lightning.features.feed import ImageFeed
+from partco_lightning.files import write_whole
+from partco_lightning.methods.host import Host, Predictions
+from partco_lightning.report.diagnostics import diagnostics
+from partco_lightning.report.html import write_report
+from partco_lightning.report.outcome import Outcome
+from partco_lightning.runs.health import signs_of_collapse
+from partco_lightning.runs.history import HistoryKeeper
+from partco_lightning.runs.settings import Config, write_config
+from partco_lightning.runs.tables import write_tables
+from partco_lightning.runtime import evaluating, say
+
+
+class ResultFiles(Checkpoint):
+    """A `Checkpoint`, so that Lightning keeps it behind the one that saves the weights."""
+
+    def __init__(
+        self, folder: Path, config: Config, history: HistoryKeeper, checkpoint: Path | None = None
+    ) -> None:
+        self.folder, self.config = folder, config
+        self.history, self.checkpoint = history, checkpoint
+        self._batches: list[dict[str, torch.Tensor]] = []
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._write(trainer, pl_module, "train", predict_training_images(pl_module))
+
+    def on_validation_batch_end(self, trainer: Trainer, _: Any, outputs: Any, *__: Any) -> None:
+        if trainer.state.fn != "fit":
+            self._batches.append(outputs)
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end  # type: ignore[assignment]
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.state.fn != "fit":
+            self._write(trainer, pl_module, "train", self._collected())
+
+    def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._write(trainer, pl_module, "test", self._collected())
+
+    def on_predict_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._write(trainer, pl_module, "predict", self._collected())
+
+    def _collected(self) -> Predictions:
+        columns = ([batch[name] for batch in self._batches] for name in Predictions._fields)
+        return Predictions(*(gather(torch.cat(column)) for column in columns))
+
+    def _write(self, trainer: Trainer, host: Host, split: Split, found: Predictions) -> None:
+        if trainer.is_global_zero:
+            write_results(host, split, found, self.folder, self.config, self.history, self.checkpoint)
+
+
+def predict_training_images(host: Host) -> Predictions:
+    features = host.features()
+    with evaluating(host):
+        return host.sort(torch.arange(len(features)), features)
+
+
+def write_results(
+    host: Host,
+    split: Split,
+    found: Predictions,
+    folder: Path,
+    config: Config,
+    history: HistoryKeeper | None = None,
+    checkpoint: Path | None = None,
+) -> None:
+    """`checkpoint` is the model's, where that is not the folder's own."""
+    found = Predictions(*(column.cpu() for column in found))
+    if not found.features.isfinite().all():
+        raise PartCoError("The model's features are not finite, so its training had diverged.")
+    history, feed = history or HistoryKeeper(), host.data.feed(split)
+    outcome = Outcome(feed.table, host.record, found, history.curves, history.latest)
+    outcome = _without_changed_files(outcome, feed)
+    if split != "predict":  # new photographs may well be of one class
+        outcome = replace(outcome, warnings=signs_of_collapse(outcome))
+    write_config(folder, config, feed.table.split_hash())
+    model_file = "last.ckpt" if checkpoint is None else os.path.relpath(checkpoint, folder)
+    write_tables(outcome, folder, model_file)
+    pictures = {}
+    for name, draw in diagnostics(outcome, host, split).items():
+        with _optional(f"diagnostics/{name}.png"):
+            pictures[name] = draw()
+            write_whole(folder / "diagnostics" / f"{name}.png", pictures[name])
+    report = folder / "report.html"
+    with _optional(report.name):
+        write_report(outcome, pictures, report)
+    _tell(outcome, feed, folder, report)
+
+
+def _without_changed_files(outcome: Outcome, feed: ImageFeed) -> Outcome:
+    """A file that changed during the run is listed. Its answer stands if its tokens were cached."""
+    table, unseen, skipped = outcome.table, [], {}
+    for row, change in changed_since_scan(table).items():
+        if feed.has_stored(row):
+            skipped[table.paths[row]] = f"{change}; its results are of the file as it was"
+        else:
+            skipped[table.paths[row]] = change
+            unseen.append(row)
+    kept = ~torch.isin(outcome.images.ids, torch.tensor(unseen, dtype=torch.long))
+    return replace(
+        outcome,
+        table=replace(table, skipped={**table.skipped, **skipped}),
+        images=Predictions(*(column[kept] for column in outcome.images)),
+    )
+
+
+@contextmanager
+def _optional(file: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # no picture is worth a finished run
+        warn(f"{file} could not be made ({error!r}). The weights and tables are saved.")
+
+
+def _tell(outcome: Outcome, feed: ImageFeed, folder: Path, report: Path) -> None:
+    scores = [f"{k.title()} {v:.1f}" for k, v in outcome.accuracy().items() if v is not None]
+    if scores:
+        say(f"Accuracy on the unlabelled images: {', '.join(scores)}.")
+    say(f"Results are in {folder}." + (f" Open {report}." if report.exists() else ""))
+    changed = sorted(outcome.table.skipped.keys() - feed.table.skipped.keys())
+    if changed:
+        warn(
+            f"{len(changed)} files were moved or edited during the run, such as {changed[0]}. "
+            f"They are listed in {folder / 'skipped.csv'}."
+        )
+    for message in outcome.warnings:
+        warn(message)
