@@ -53,7 +53,7 @@ class ViT(nn.Module):
 
 
 class Clip(ViT):
-    """OpenAI's: a norm first, blocks on (tokens, images, dim), and a last norm on the class token."""
+    """OpenAI's: a norm first, blocks on (tokens, images, dim), and a norm on the class token."""
 
     tokens_first = True
 
