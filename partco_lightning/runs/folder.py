@@ -39,7 +39,9 @@ def choose_folder(command: str, out: str | Path | None, checkpoint: Path | None,
     return folder
 
 
-def folder_to_discover_in(out: str | Path | None, config: dict[str, Any]) -> tuple[Path, Path | None]:
+def folder_to_discover_in(
+    out: str | Path | None, config: dict[str, Any]
+) -> tuple[Path, Path | None]:
     """And the checkpoint to go on from, if a run with the same settings was interrupted there."""
     wanted = sorted(Path("runs").glob("folder*")) if out is None else [Path(out).expanduser()]
     for folder in wanted:
@@ -53,7 +55,9 @@ def _was_interrupted(folder: Path, config: dict[str, Any]) -> bool:
     if (folder / "report.html").exists() or not (folder / "config.yaml").is_file():
         return False
     try:
-        return _essentials(yaml.safe_load((folder / "config.yaml").read_bytes())) == _essentials(config)
+        return _essentials(yaml.safe_load((folder / "config.yaml").read_bytes())) == _essentials(
+            config
+        )
     except (yaml.YAMLError, KeyError, TypeError):  # not ours
         return False
 

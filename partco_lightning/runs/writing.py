@@ -63,7 +63,9 @@ class ResultFiles(Checkpoint):
 
     def _write(self, trainer: Trainer, host: Host, split: Split, found: Predictions) -> None:
         if trainer.is_global_zero:
-            write_results(host, split, found, self.folder, self.config, self.history, self.checkpoint)
+            write_results(
+                host, split, found, self.folder, self.config, self.history, self.checkpoint
+            )
 
 
 def predict_training_images(host: Host) -> Predictions:

@@ -1,0 +1,82 @@
+"""Runs a host in a Trainer, with the callbacks that fill a run's folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+
+from partco_lightning.data.datamodule import GCDDataModule
+from partco_lightning.hardware import Processor
+from partco_lightning.methods.divergence import Diverged
+from partco_lightning.methods.host import Host
+from partco_lightning.methods.losses import STUDENT_TEMPERATURE
+from partco_lightning.plugin.callback import PartCoCallback
+from partco_lightning.runs.history import HistoryKeeper
+from partco_lightning.runs.resuming import prepare_resume
+from partco_lightning.runs.saving import LastCheckpoint, save_untrained
+from partco_lightning.runs.settings import Config
+from partco_lightning.runs.writing import ResultFiles, predict_training_images, write_results
+
+
+@dataclass
+class Job:
+    """`config` has every setting, and `checkpoint` is the one to resume or to score."""
+
+    host: Host
+    data: GCDDataModule
+    config: Config
+    folder: Path
+    checkpoint: Path | None = None
+
+    def fit(self, trainer: Trainer) -> None:
+        resumes = self.checkpoint is not None and prepare_resume(
+            self.host, self.data, self.checkpoint
+        )
+        history, saver = HistoryKeeper(), LastCheckpoint(self.folder, self.config)
+        ours: list[Callback] = [] if trainer.max_epochs == 0 else [self._part_loss()]
+        ours.append(history)
+        if self.config["trainer"].get("enable_checkpointing") is not False:
+            ours.append(saver)
+        ours.append(ResultFiles(self.folder, self.config, history))
+        trainer.callbacks.extend(ours)  # type: ignore[attr-defined]
+        start = self.checkpoint if resumes else None
+        try:
+            trainer.fit(self.host, datamodule=self.data, ckpt_path=start, weights_only=True)
+        except Diverged as error:
+            if saver.path.exists():
+                error.args = (f"{error} {saver.path} is from before that.",)
+            raise
+
+    def score(self, trainer: Trainer, command: str) -> None:
+        """`command` is validate, test or predict."""
+        history = HistoryKeeper()
+        files = ResultFiles(self.folder, self.config, history, self.checkpoint)
+        trainer.callbacks.extend([history, files])  # type: ignore[attr-defined]
+        extra = {"return_predictions": False} if command == "predict" else {}
+        getattr(trainer, command)(
+            self.host, datamodule=self.data, ckpt_path=self.checkpoint, weights_only=True, **extra
+        )
+
+    def answer_untrained(self, processor: Processor) -> None:
+        """What `fit` gives after no epoch, without a Trainer."""
+        self.host.use(self.data, processor)
+        with torch.no_grad():
+            self.host.build_for_data()
+            self.host.update_centres()
+        save_untrained(self.host, self.folder, self.config)
+        predictions = predict_training_images(self.host)
+        write_results(self.host, "train", predictions, self.folder, self.config)
+
+    def _part_loss(self) -> PartCoCallback:
+        host, options = self.host, self.config["partco"]
+        if not host.is_parametric or host.settings.num_classes == 1:
+            return PartCoCallback("backbone", None, **options)
+        if host.classifier is not None:
+            return PartCoCallback("backbone", host.classifier, **options)
+
+        def cosine_logits(features: Any) -> Any:
+            return host.logits(features) * STUDENT_TEMPERATURE
+
+        return PartCoCallback("backbone", "backbone", read_logits=cosine_logits, **options)

@@ -1,0 +1,195 @@
+"""Any run, read back."""
+
+import io
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+import yaml
+
+from partco_lightning.datasets.load import load_table
+from partco_lightning.datasets.table import Table
+from partco_lightning.errors import PartCoError, require_format
+from partco_lightning.files import write_whole
+from partco_lightning.runs import tables
+from partco_lightning.runs.embedder import Embedder
+
+_COLUMNS = {
+    "predictions.csv": {"path", "cluster", "name", "confidence"},
+    "labelled.csv": {"path", "cluster", "name"},
+    "truth.csv": {"path", "class"},
+}
+_RESTORE = "Restore it, or run the command again."
+
+
+class Results:
+    """The folder that `fit`, `discover`, `validate`, `test` or `predict` wrote.
+
+    Each list and array has one row per image: those of `predictions.csv`, then the labelled ones.
+
+    Args:
+        run: The folder.
+        root: Where the images are now, if they have moved.
+
+    Attributes:
+        metrics: The content of `metrics.json`.
+    """
+
+    def __init__(self, run: str | Path, root: str | Path | None = None) -> None:
+        self.folder = Path(run).expanduser().absolute()
+        if not (self.folder / "metrics.json").is_file():
+            raise PartCoError(
+                f"{run} has no metrics.json, so it is no finished run. Give a run's folder, or "
+                "resume an interrupted one."
+            )
+        self.metrics: dict[str, Any] = self._parsed("metrics.json", json.loads)
+        require_format(f"The run {run}", self.metrics.get("format", 1), tables.FORMAT)
+        self._root = None if root is None else Path(root).expanduser()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        return f"Results({str(self.folder)!r})"
+
+    @cached_property
+    def paths(self) -> list[str]:
+        """As in `predictions.csv`, from `root`."""
+        return [row["path"] for row in self._rows]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The label of a labelled image, and the class found for any other."""
+        return [row["name"] for row in self._rows]
+
+    @cached_property
+    def clusters(self) -> np.ndarray:
+        """The same as numbers, (images,). The known classes come first."""
+        return np.array([int(row["cluster"]) for row in self._rows], dtype=np.int64)
+
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        """(images,), and 1 for a labelled image."""
+        return np.array([float(row.get("confidence", 1)) for row in self._rows])
+
+    @cached_property
+    def is_labelled(self) -> np.ndarray:
+        """(images,)."""
+        return np.arange(len(self)) >= len(self._sorted)
+
+    @cached_property
+    def truth(self) -> list[str | None]:
+        """The true class, where a label or the dataset tells it, and otherwise None."""
+        hidden = {row["path"]: row["class"] for row in self._true_classes()}
+        of_sorted = [hidden.get(row["path"]) for row in self._sorted]
+        return [*of_sorted, *(row["name"] for row in self._labelled)]
+
+    @cached_property
+    def embeddings(self) -> np.ndarray:
+        """Unit features, (images, dim), in the space in which the run sorted."""
+        of_sorted = self._array("embeddings.npy", len(self._sorted))
+        if not self._labelled:
+            return of_sorted
+        return np.concatenate([of_sorted, self._labelled_embeddings()])
+
+    @cached_property
+    def root(self) -> Path:
+        """The folder of the images, so that `root / path` is a file."""
+        given = self._root or self._data.get("root")
+        return Path(given or platformdirs.user_data_path("partco") / self._data["dataset"])
+
+    def embedder(self, **options: Any) -> Embedder:
+        """The run's model, whose features are like `embeddings`. Takes `Embedder`'s options."""
+        return Embedder(self.folder, **options)
+
+    @cached_property
+    def _rows(self) -> list[dict[str, str]]:
+        return self._sorted + self._labelled
+
+    @cached_property
+    def _sorted(self) -> list[dict[str, str]]:
+        return self._csv("predictions.csv")
+
+    @cached_property
+    def _labelled(self) -> list[dict[str, str]]:
+        if (self.folder / "labelled.csv").exists():
+            return self._csv("labelled.csv")
+        if not self.metrics["labelled"]:
+            return []
+        table = self._table
+        return tables.read_rows(tables.labelled_csv(table, table.labelled.tolist()))
+
+    def _true_classes(self) -> list[dict[str, str]]:
+        if (self.folder / "truth.csv").exists():
+            return self._csv("truth.csv")
+        if self.metrics["all"] is None:
+            return []
+        return tables.read_rows(tables.truth_csv(self._table))
+
+    def _labelled_embeddings(self) -> np.ndarray:
+        """The first release and `validate` wrote none, so they are computed once."""
+        if (self.folder / "labelled_embeddings.npy").exists():
+            return self._array("labelled_embeddings.npy", len(self._labelled))
+        row_of = {path: row for row, path in enumerate(self._table.paths)}
+        rows = [row_of[labelled["path"]] for labelled in self._labelled]
+        embeddings = self.embedder(cache_dir=self._cache)([self._table.images[row] for row in rows])
+        with suppress(PartCoError):  # the folder may be read-only
+            write_whole(self.folder / "labelled.csv", tables.labelled_csv(self._table, rows))
+            tables.write_array(self.folder / "labelled_embeddings.npy", embeddings)
+        return embeddings
+
+    @cached_property
+    def _table(self) -> Table:
+        """The dataset, for what a run's files lack."""
+        data, labels = self._data, self._data.get("labels")
+        split: Any = "train" if self.metrics["labelled"] else "test"
+        advice = "If the images have moved, give their folder: Results(run, root=...)."
+        try:
+            root = None if data["dataset"] == "demo" else self.root
+            table = load_table(
+                data["dataset"], split, root, labels and Path(labels), False, self._cache
+            )
+        except PartCoError as error:
+            raise PartCoError(f"This run needs its images to be read. {error} {advice}") from error
+        if data.get("holdout") is not None and split == "train":
+            table = table.held_out(data["holdout"])
+        if table.split_hash() != self.metrics["split_hash"]:
+            raise PartCoError(
+                f"This run needs its images to be read, and those in {self.root} or their labels "
+                f"have changed since. {advice}"
+            )
+        return table
+
+    @cached_property
+    def _data(self) -> dict[str, Any]:
+        return self._parsed("config.yaml", yaml.safe_load)["data"]
+
+    @property
+    def _cache(self) -> Path:
+        own = self._data.get("cache_dir")
+        return Path(own) if own and Path(own).is_dir() else platformdirs.user_cache_path("partco")
+
+    def _csv(self, name: str) -> list[dict[str, str]]:
+        rows = self._parsed(name, tables.read_rows)
+        if rows and not rows[0].keys() >= _COLUMNS[name]:
+            raise PartCoError(f"{self.folder / name} has lost some of its columns. {_RESTORE}")
+        return rows
+
+    def _array(self, name: str, rows: int) -> np.ndarray:
+        array = self._parsed(name, lambda content: np.load(io.BytesIO(content)))
+        if len(array) != rows:
+            raise PartCoError(
+                f"{self.folder / name} has {len(array)} rows, and its table {rows}. {_RESTORE}"
+            )
+        return array
+
+    def _parsed(self, name: str, parse: Callable[[bytes], Any]) -> Any:
+        try:
+            return parse((self.folder / name).read_bytes())
+        except (OSError, ValueError, EOFError, yaml.YAMLError) as error:
+            raise PartCoError(f"Cannot read {self.folder / name}: {error}. {_RESTORE}") from error

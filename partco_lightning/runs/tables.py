@@ -1,0 +1,80 @@
+"""The files of a run that other tools read."""
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from partco_lightning.datasets.labels_csv import from_text, to_csv
+from partco_lightning.datasets.table import Table
+from partco_lightning.files import write_whole
+
+if TYPE_CHECKING:  # reading a run needs no Lightning
+    from partco_lightning.report.outcome import Outcome
+
+FORMAT = 1
+
+
+def write_tables(outcome: "Outcome", folder: Path, checkpoint: str) -> None:
+    """`metrics.json` comes last, so a run that has it has them all."""
+    table, record, images = outcome.table, outcome.record, outcome.unlabelled
+    names, known = record.names, len(record.known)
+    columns = (images.ids.tolist(), images.clusters.tolist(), images.confidence.tolist())
+    rows = (
+        (table.paths[row], cluster, names[cluster], cluster >= known, round(confidence, 4))
+        for row, cluster, confidence in zip(*columns, strict=True)
+    )
+    header = ("path", "cluster", "name", "is_new", "confidence")
+    write_whole(folder / "predictions.csv", to_csv(header, rows))
+    write_array(folder / "embeddings.npy", images.features.numpy())
+    write_whole(folder / "skipped.csv", to_csv(("path", "reason"), sorted(table.skipped.items())))
+    labelled = outcome.labelled
+    has_their_features = len(labelled.ids) > 0
+    if has_their_features:
+        write_array(folder / "labelled_embeddings.npy", labelled.features.numpy())
+    labelled_rows = labelled.ids.tolist() if has_their_features else table.labelled.tolist()
+    write_whole(folder / "labelled.csv", labelled_csv(table, labelled_rows))
+    write_whole(folder / "truth.csv", truth_csv(table))
+    metrics = {
+        **outcome.accuracy(),
+        "warnings": outcome.warnings,
+        "num_classes": record.num_classes,
+        "num_classes_estimated": record.estimator is not None,
+        "estimator": record.estimator,
+        "labelled": len(labelled_rows),
+        "unlabelled": len(images.ids),
+        "split_hash": table.split_hash(),
+        "checkpoint": checkpoint,
+        "logged": outcome.logged,
+        "history": outcome.history,
+        "format": FORMAT,
+    }
+    write_whole(folder / "metrics.json", json.dumps(metrics, indent=2) + "\n")
+
+
+def labelled_csv(table: Table, rows: Sequence[int]) -> bytes:
+    labels = table.labels.tolist()
+    lines = ((table.paths[row], labels[row], table.known[labels[row]]) for row in rows)
+    return to_csv(("path", "cluster", "name"), lines)
+
+
+def truth_csv(table: Table) -> bytes:
+    """The true class of each unlabelled image that has one."""
+    rows = [row for row in table.unlabelled if table.truth[row] >= 0]
+    lines = ((table.paths[row], table.true_names[table.truth[row]]) for row in rows)
+    return to_csv(("path", "class"), lines)
+
+
+def write_array(path: Path, array: np.ndarray) -> None:
+    content = io.BytesIO()
+    np.save(content, array)
+    write_whole(path, content.getbuffer())
+
+
+def read_rows(content: bytes) -> list[dict[str, str]]:
+    rows = csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline=""), restval="")
+    return [{key: from_text(cell) for key, cell in row.items() if key} for row in rows]
