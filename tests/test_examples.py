@@ -5,7 +5,8 @@ import pytest
 
 from tests.support.commands import REPOSITORY, finish, free_port, start
 
-EXAMPLES = sorted({path.stem for path in (REPOSITORY / "examples").glob("*.py")} - {"existing"})
+IMPORTED = {"existing", "my_method"}
+EXAMPLES = sorted({path.stem for path in (REPOSITORY / "examples").glob("*.py")} - IMPORTED)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

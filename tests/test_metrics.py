@@ -1,11 +1,12 @@
 from itertools import permutations
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from partco_lightning import GCDAccuracy
+from partco_lightning import GCDAccuracy, PartCoError, gcd_accuracy
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=20))
@@ -26,3 +27,29 @@ def test_an_empty_group_is_undefined():
     scores = GCDAccuracy(num_old=2)(torch.tensor([1, 0]), torch.tensor([0, 1]))
     assert scores["all"] == 100
     assert scores["new"].isnan()
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=20),
+    st.sampled_from([[5, 900, 2, 31], ["d", "c", "b", "a"]]),
+)
+def test_arrays_with_any_ids_get_the_best_of_every_matching(pairs, ids):
+    predicted, truth = ([ids[number] for number in column] for column in zip(*pairs, strict=True))
+    best = max(sum(order[c] == label for c, label in pairs) for order in permutations(range(4)))
+    assert gcd_accuracy(predicted, truth, ids[:2])["all"] == pytest.approx(100 * best / len(pairs))
+
+
+def test_old_classes_need_not_come_first_and_unknown_truth_is_not_scored():
+    truth = torch.tensor([4, 4, 4, 4, 1, 1, 0, 0, -1])
+    predicted = np.array([9, 9, 9, 7, 7, 7, 9, 8, 8])
+    assert gcd_accuracy(predicted, truth, old_classes={0, 4}) == pytest.approx(
+        {"all": 75, "old": 100 * 4 / 6, "new": 100}
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "message"), [(2, "List the Old"), (["0"], "one has names"), ([True, False], "a mask")]
+)
+def test_old_classes_that_would_score_wrongly_are_refused(old, message):
+    with pytest.raises(PartCoError, match=message):
+        gcd_accuracy([0, 1], [0, 1], old)

@@ -1,4 +1,4 @@
-"""Hides Lightning's advertisements, its repetitions, and its warnings about choices that we made."""
+"""Hides Lightning's tips, its repetitions, and its warnings about choices that we made."""
 
 import logging
 import warnings

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from PIL import Image
 from scipy.optimize import linear_sum_assignment
 from sklearn.metrics.cluster import contingency_matrix
 
+from partco_lightning import methods
+from partco_lightning.cli.spelling import check_flags
+from tests.released import interface
 from tests.support.commands import checkpoint, finish, metrics, partco, rows, small, start
 from tests.support.making import same_weights
 
@@ -128,14 +132,59 @@ def test_estimate_k_on_frozen_and_trained_features(fit, vit, cub):
         ("--config frozen --trainer.max_epochs 1", "max_epochs 0"),
         ("--config sptnet", "--model.init_from"),
         ("--ckpt_path typo.yaml", "is damaged"),
+        ("--ckpt_path .", "last.ckpt does not exist"),
+        ("--config broken.yaml", "broken.yaml is not valid YAML at line 3"),
+        ("--model.num_classes 0", "--model.num_classes is 0"),
+        ("--model.init_args.lr=-1", "--model.init_args.lr is -1"),
+        ("--data.batch_size 1", "--data.batch_size is 1"),
+        ("--seed_everything -1", "--seed_everything is -1"),
+        ("--trainer.devices 0", "--trainer.devices 0"),
+        ("--trainer.accelerator tpu", "--trainer.accelerator tpu"),
+        ("--trainer.max_epochs -5", "--trainer.max_epochs -5"),
     ],
 )
 def test_bad_input_ends_in_a_short_message(fit, capsys, flags, message):
     Path("typo.yaml").write_text("trainer:\n  max_epoch: 3\n")
+    Path("broken.yaml").write_text("trainer:\n  max_epochs: 3\n devices: 1\n")
     Path("future.yaml").write_text("format: 99\n")
     with pytest.raises(SystemExit, match="1"):
         fit(*flags.split())
     error = capsys.readouterr().err.partition("partco: error: ")[2]
     assert message in error
     assert len(error) < 900
+    assert len(error.splitlines()) == 1 or "Check its spelling" in error
     assert not list(Path("runs").glob("*"))
+
+
+@pytest.mark.parametrize(
+    "flags", ["--num-classes 0", "--num-classes 2", "--seed -1", "--epochs -1"]
+)
+def test_discover_names_a_bad_flag_as_it_was_typed(photos, capsys, flags):
+    with pytest.raises(SystemExit, match="1"):
+        partco("discover", photos, *flags.split())
+    assert f"error: {flags.replace(' ', ' is ')}" in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("discover photos --epohcs 1", "--epohcs"),
+        ("fit --config cub.yaml --trainer.max_epohcs 1", "Did you mean --trainer.max_epochs?"),
+        ("fit --config cub.yaml --model.lrr=1", "Did you mean --model.lr?"),
+        ("fit --batch-size 8", "Did you mean --data.batch_size?"),
+        ("predict --dta.root photos", "Did you mean --data.root?"),
+    ],
+)
+def test_a_mistyped_flag_is_refused_before_torch_is_imported(args, message):
+    program = (
+        "import sys; sys.modules['torch'] = None; from partco_lightning.cli import main; main()"
+    )
+    output, _ = start("-c", program, *args.split()).communicate()
+    assert message in output.splitlines()[-1]
+
+
+def test_the_quick_check_lets_every_real_flag_pass():
+    hosts = [interface.printed("fit", f"--model.help={name}") for name in methods.__all__]
+    of_hosts = re.findall(r"^  (--model[\w.]+)", "".join(hosts), re.M)
+    assert "--model.smoothing" in {flag.replace("init_args.", "") for flag in of_hosts}
+    check_flags("parts", [*interface.flags("parts"), *of_hosts, "--trainer.callbacks+=X"], [])

@@ -83,6 +83,26 @@ def test_a_file_cut_short_is_rebuilt(photos, vit, tmp_path, keep):
     torch.testing.assert_close((tokens(second), second.parts.maps), expected, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["tokens", "maps", "labellers", "images"])
+def test_a_file_with_a_changed_byte_is_rebuilt(photos, vit, tmp_path, kind):
+    first = prepared(photos, vit)
+    expected = tokens(first).clone(), first.parts.maps.clone()
+    (file,) = [f for f in (tmp_path / "cache" / kind).rglob("*.*") if "lock" not in f.name]
+    sound = file.read_bytes()
+    at = sound.index(first.table().keys[0].encode()) if kind == "images" else len(sound) // 2 + 500
+    file.unlink()
+    file.write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+    again = prepared(photos, vit)
+    torch.testing.assert_close((tokens(again), again.parts.maps), expected, atol=0, rtol=0)
+    assert file.read_bytes()[at] == sound[at]
+
+
+def test_one_cached_crop_still_gives_two_different_views(photos, vit):
+    data = prepared(photos, vit, cached_views=1, first_view="crop")
+    first, second = next(iter(data.train_dataloader())).images
+    assert (first != second).flatten(1).any(dim=1).all()
+
+
 def test_a_shard_from_another_store_is_not_read(photos, vit, tmp_path):
     first = prepared(photos, vit)
     expected, _ = tokens(first).clone(), tokens(first, CENTRE)

@@ -13,7 +13,7 @@ import yaml
 from lightning import seed_everything
 
 from examples.existing import SimGCD
-from partco_lightning import GCDDataModule, PartCoCallback
+from partco_lightning import GCDDataModule, PartCoCallback, PartCoError, Results
 from partco_lightning.backbones import Backbone
 from tests.released import interface
 from tests.support.commands import checkpoint, metrics, partco, rows
@@ -93,6 +93,25 @@ def test_every_key_of_a_saved_config_keeps_its_value(host):
     assert now["model"]["init_args"].items() >= saved["model"]["init_args"].items()
     for section in ("data", "partco"):
         assert now[section].items() >= saved[section].items()
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_run_reads_back_with_the_embeddings_of_its_labelled_images(host):
+    config = Path(host, "config.yaml")
+    text = config.read_text().replace("/partco/", f"{Path.cwd()}/")
+    config.unlink()
+    config.write_text(text)
+    results, everything = Results(host), Results(f"{host}/predict")
+    assert results.is_labelled.sum() == metrics(host)["labelled"]
+    order = [everything.paths.index(path) for path in results.paths]
+    np.testing.assert_allclose(results.embeddings, everything.embeddings[order], atol=1e-2)
+    shutil.rmtree("photos")
+    assert (Results(host).embeddings == results.embeddings).all()
+
+
+def test_a_run_whose_images_are_gone_says_what_it_needs():
+    with pytest.raises(PartCoError, match=r"Results\(run, root="):
+        Results("tuned").embeddings  # noqa: B018
 
 
 def test_a_labels_file_gives_the_same_split():

@@ -1,0 +1,158 @@
+"""The manual's new method, from a file in the user's folder."""
+
+import contextlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from torch import nn
+
+from partco_lightning import PartCoError, Results
+from partco_lightning.methods import Host, registry
+from partco_lightning.parts import recipes
+from tests.support.commands import (
+    REPOSITORY,
+    checkpoint,
+    finish,
+    free_port,
+    metrics,
+    partco,
+    rows,
+    small,
+    start,
+)
+from tests.support.making import same_weights
+from tests.support.scoring import accuracy
+
+OWN = ["--model", "my_method.SelfTraining"]
+
+
+@pytest.fixture(autouse=True)
+def own_file(own_folders, monkeypatch):
+    shutil.copy(REPOSITORY / "examples" / "my_method.py", ".")
+    monkeypatch.setattr(registry, "_hosts", dict(registry._hosts))
+    yield
+    sys.modules.pop("my_method", None)
+
+
+@pytest.fixture
+def flags(vit, photos):
+    return [*small(vit, photos, epochs=4), "--model.num_classes", 6, "--data.cache_dir", "cache"]
+
+
+def forget_the_import():
+    del sys.modules["my_method"], registry._hosts["my_method.SelfTraining"]
+
+
+def test_the_manual_shows_this_very_file():
+    code = Path("my_method.py").read_text().partition('"""\n\n')[2]
+    assert code in (REPOSITORY / "docs" / "new-method.md").read_text()
+    assert len(code.splitlines()) <= 40
+
+
+def test_it_trains_from_the_cache_with_parts_and_logs_into_its_run(flags):
+    config = {"model": {"class_path": "my_method.SelfTraining", "init_args": {"threshold": 0.0}}}
+    Path("own.yaml").write_text(yaml.safe_dump(config))
+    logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "."}}
+    partco("fit", "-c", "own.yaml", *flags, "--trainer.logger", json.dumps(logger), "--out", "run")
+    history = metrics("run")["history"]
+    assert history["sure"] == dict.fromkeys("1234", 1.0)
+    assert history.keys() == {"sure", "loss", "part_loss"}
+    assert metrics("run")["logged"]["loss"] == history["loss"]["4"]
+    assert list(Path("cache/tokens").rglob("*.safetensors"))
+    assert [path.parts[0] for path in Path().rglob("metrics.csv")] == ["run"]
+
+
+def test_its_checkpoint_opens_once_the_caller_names_it(flags, capsys):
+    partco("fit", *OWN, *flags, "--out", "whole")
+    partco("fit", *OWN, *flags, "--trainer.max_steps", 6, "--out", "run")
+    forget_the_import()
+    with pytest.raises(SystemExit):
+        partco("fit", "--ckpt_path", "run")
+    assert "--model my_method.SelfTraining" in capsys.readouterr().err
+    with pytest.raises(PartCoError, match="import it first"):
+        Results("run").embedder()
+    assert "my_method" not in sys.modules
+    partco("fit", "--ckpt_path", "run", *OWN)
+    assert same_weights(*(checkpoint(run)["state_dict"] for run in ("whole", "run")))
+    partco("validate", "--ckpt_path", "run", "--trainer.precision", "32-true")
+    assert rows("run/validate") == rows("whole")
+
+
+def test_three_ranks_share_a_batch_of_16_and_give_the_weights_of_one(flags):
+    partco("fit", *OWN, *flags, "--out", "alone")
+    ranks = ["--trainer.devices", 3, "--trainer.strategy", "ddp", "--trainer.logger", "true"]
+    command = Path(sys.executable).with_name("partco")
+    finish(start(command, "fit", *OWN, *flags, *ranks, "--out", "run", MASTER_PORT=free_port()))
+    assert same_weights(*(checkpoint(run)["state_dict"] for run in ("alone", "run")), 1e-3)
+    assert {path.parts[0] for path in Path().rglob("lightning_logs")} == {"run"}
+
+
+class Bare(Host):
+    """It declares nothing, and sorts by features of its own width."""
+
+    def build_heads(self, dim, record):
+        self.head, self.neck = nn.Linear(dim, record.num_classes), nn.Linear(dim, 20)
+
+    def forward(self, images):
+        return self.neck(self.backbone(images))
+
+    def training_step(self, batch, _):
+        self.log("by_step", float(self.global_step))
+        return 0 * self.head(self.backbone(batch.images[0])).sum()
+
+    def on_train_epoch_end(self):
+        self.log("late", float(self.current_epoch))
+
+
+class OwnLogits(Bare):
+    forward = Host.forward
+
+    def logits(self, features):
+        return self.head(features).tanh() / 0.1
+
+
+def test_a_host_that_declares_nothing_answers_by_k_means(flags):
+    partco("fit", "--model", "Bare", *flags, "--partco.weight", 0, "--out", "run")
+    assert accuracy("run") == 100
+    assert metrics("run")["history"]["late"] == {"1": 0, "2": 1, "3": 2, "4": 3}
+    assert metrics("run")["history"]["by_step"] == {"1": 2, "2": 5, "3": 8, "4": 11}
+
+
+@pytest.mark.parametrize("host", ["my_method.SelfTraining", "OwnLogits"])
+def test_any_classifier_gives_the_part_loss_its_pseudo_labels(flags, monkeypatch, host):
+    given, choose = [], recipes.choose_targets
+    monkeypatch.setattr(recipes, "choose_targets", lambda *a: given.append(a[2]) or choose(*a))
+    partco("fit", "--model", host, *flags, "--partco.recipe", "paper", "--trainer.max_steps", 1)
+    assert given[0].shape == (16, 6)
+    assert 0 < given[0].abs().max() <= 1
+
+
+@pytest.mark.parametrize(
+    "planted",
+    [
+        {"host": "planted.Host"},
+        {"trainer": {"callbacks": "planted.Callback", "logger": "planted.Logger"}},
+        {"trainer": {"callbacks+": "planted.Callback", "plugins.class_path": "planted.Plugin"}},
+        {"data": {"part_features": "planted.features"}},
+        {"hyper_parameters": {"backbone": {"class_path": "planted.ViT"}}},
+    ],
+)
+def test_a_checkpoint_makes_us_import_nothing(flags, planted):
+    partco("fit", *flags, "--trainer.max_epochs", 1, "--out", "run")
+    Path("planted.py").write_text("open('imported', 'w')")
+    saved = checkpoint("run")
+    config = yaml.safe_load(saved["partco_config"])
+    for section in ("trainer", "data"):
+        config[section].update(planted.get(section, {}))
+    saved["partco_config"] = yaml.safe_dump(config)
+    saved["partco_lightning"]["host"] = planted.get("host", saved["partco_lightning"]["host"])
+    saved["hyper_parameters"].update(planted.get("hyper_parameters", {}))
+    torch.save(saved, "run/last.ckpt")
+    with contextlib.suppress(SystemExit):
+        partco("fit", "--ckpt_path", "run")
+    assert not Path("imported").exists()

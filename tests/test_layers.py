@@ -1,0 +1,69 @@
+"""Imports point downwards only, also those inside functions."""
+
+import ast
+
+import pytest
+
+from tests.support.commands import REPOSITORY, finish, start
+
+PACKAGE = REPOSITORY / "partco_lightning"
+GUEST = ["plugin", "parts", "backbones", "kmeans"]
+GUEST += ["runtime", "queueing", "distributed", "requirements", "errors"]
+SHARED = ["labels", "locks", "hardware", "files", "configs"]
+WITHOUT_LIGHTNING = ["features", "datasets", "clustering", "metrics", *SHARED]
+LAYERS = ["cli", "doctor", "api", "runs", "report", "methods", "data", *WITHOUT_LIGHTNING, *GUEST]
+# Our own ViT lies among the hooks for other people's, and the plug-in never imports it.
+EXCEPTIONS = {("backbones/backbone.py", "files")}
+
+
+def files_of(layer):
+    return [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_every_module_is_in_a_layer():
+    tops = {
+        file.relative_to(PACKAGE).parts[0].removesuffix(".py") for file in PACKAGE.rglob("*.py")
+    }
+    assert tops - {"__init__", "__main__"} == set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_those_below_it(layer):
+    allowed = LAYERS[LAYERS.index(layer) :]
+    found = {
+        (file.relative_to(PACKAGE).as_posix(), name.split(".")[1])
+        for file in files_of(layer)
+        for name in imports_of(file)
+        if name.startswith("partco_lightning.")
+    }
+    assert {(file, target) for file, target in found if target not in allowed} <= EXCEPTIONS
+
+
+@pytest.mark.parametrize("layer", [*WITHOUT_LIGHTNING, *GUEST[1:]])
+def test_no_lightning_from_the_features_down(layer):
+    packages = {name.split(".")[0] for file in files_of(layer) for name in imports_of(file)}
+    assert not packages & {"lightning", "pytorch_lightning"}
+
+
+def test_the_readmes_array_example_runs_without_lightning(vit, photos):
+    blocks = (REPOSITORY / "README.md").read_text().split("```")
+    (example,) = [block for block in blocks if block.startswith("python") and "Discoverer" in block]
+    program = f"""
+import sys
+from pathlib import Path
+paths = sorted(Path({str(photos)!r}).rglob("*.png"))
+truth = [int(path.name[0]) for path in paths]
+labels = [-1 if path.parent.name == "unlabelled" else int(path.name[0]) for path in paths]
+{example.removeprefix("python").replace('"facebook/dinov2-small"', f"{vit!r}, image_size=32")}
+from partco_lightning import Results
+assert not {{"lightning", "pytorch_lightning"}} & set(sys.modules)
+"""
+    assert "{'all': 100.0" in finish(start("-c", program, XDG_CACHE_HOME="cache"))
