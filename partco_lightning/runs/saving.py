@@ -55,9 +55,10 @@ class LastCheckpoint(Checkpoint):
 
     def save(self, trainer: Trainer, host: Host) -> None:
         start = time.monotonic()
+        # First, since a folder with a config and no checkpoint would be refused as another run's.
+        trainer.save_checkpoint(self.path, weights_only=False)
         if trainer.is_global_zero:
             write_config(self.path.parent, self.config, host.record.split)
-        trainer.save_checkpoint(self.path, weights_only=False)
         self._spent += time.monotonic() - start
 
 
