@@ -82,7 +82,10 @@ class CommandLine(LightningCLI):
 
     def instantiate_classes(self) -> None:
         """A checkpoint's host is built without the parser, which imports what its values name."""
-        super().instantiate_classes()
+        try:
+            super().instantiate_classes()
+        except ValueError as error:
+            raise _ours_behind(error) or error from None
         if self._saved is not None:
             given, self.model = self.model, settings.saved_host(self._saved, type(self.model))
             if self.command == "estimate-k":  # the one model setting that is the user's to choose
@@ -99,7 +102,13 @@ class CommandLine(LightningCLI):
             self.trainer_defaults["callbacks"] = [TQDMProgressBar()]
         try:
             return super().instantiate_trainer(**kwargs)
-        except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+        except (
+            MisconfigurationException,
+            ValueError,
+            TypeError,
+            RuntimeError,
+            ImportError,
+        ) as error:
             raise PartCoError(
                 self._complaint_about_trainer(" ".join(str(error).split()))
             ) from error
@@ -154,6 +163,13 @@ class CommandLine(LightningCLI):
         return (
             f"Cannot run with {' '.join(typed) or 'the trainer section of the config'}: {complaint}"
         )
+
+
+def _ours_behind(error: BaseException | None) -> PartCoError | None:
+    """The parser wraps what a host's constructor raises."""
+    while error is not None and not isinstance(error, PartCoError):
+        error = error.__cause__ or error.__context__
+    return error
 
 
 def _parse(parser: LightningArgumentParser, args: list[str]) -> Any:
