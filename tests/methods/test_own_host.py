@@ -139,7 +139,7 @@ def test_any_classifier_gives_the_part_loss_its_pseudo_labels(flags, monkeypatch
         {"trainer": {"callbacks": "planted.Callback", "logger": "planted.Logger"}},
         {"trainer": {"callbacks+": "planted.Callback", "plugins.class_path": "planted.Plugin"}},
         {"data": {"part_features": "planted.features"}},
-        {"hyper_parameters": {"backbone": {"class_path": "planted.ViT"}}},
+        {"hyper_parameters": {"estimator": {"class_path": "planted.Estimator"}}},
     ],
 )
 def test_a_checkpoint_makes_us_import_nothing(flags, planted):

@@ -168,7 +168,8 @@ def test_an_edited_photographs_tokens_are_not_cached_as_the_old_ones(fit, own_ph
 def test_resuming_neither_counts_again_nor_drops_the_part_features(fit, monkeypatch):
     Path("own_parts.py").write_text(
         "import torch\n"
-        "def pooled(pixels): return torch.nn.functional.avg_pool2d(pixels, 4).movedim(1, 3)\n"
+        "def pooled(pixels: torch.Tensor) -> torch.Tensor:\n"
+        "    return torch.nn.functional.avg_pool2d(pixels, 4).movedim(1, 3)\n"
     )
     flags = ["--model.num_classes", "auto", "--data.part_features", "own_parts.pooled"]
     flags += ["--trainer.max_epochs", 3, "--partco.foreground_threshold", 0.3]
