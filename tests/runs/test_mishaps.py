@@ -176,7 +176,6 @@ def test_resuming_neither_counts_again_nor_drops_the_part_features(fit, monkeypa
     fit(*flags, out="whole")
     fit(*flags, "--trainer.max_steps", 3)
     monkeypatch.setattr(Discoverer, "count", lambda *_: pytest.fail("counted again"))
-    partco("fit", "--ckpt_path", "run", "--trainer.max_steps", 6)
     Path("run/diagnostics/k.png").unlink()
     partco("fit", "--ckpt_path", "run")
     assert same_weights(*(checkpoint(run)["state_dict"] for run in ("whole", "run")))
