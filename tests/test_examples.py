@@ -7,9 +7,15 @@ from tests.support.commands import REPOSITORY, finish, free_port, start
 
 IMPORTED = {"existing", "my_method"}
 EXAMPLES = sorted({path.stem for path in (REPOSITORY / "examples").glob("*.py")} - IMPORTED)
+BLIND_LOSS = math.log(31)  # of a head that tells none of a batch's 32 images apart
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_trains_with_a_part_loss(name):
     output = finish(start(REPOSITORY / "examples" / f"{name}.py", MASTER_PORT=free_port()))
-    assert 0 < float(re.findall(r"part loss: (\S+)", output)[-1]) < math.inf
+    tokens = "4x4 patches of width 384" if name == "hugging_face" else "8x8 patches of width 48"
+    assert f"PartCo reads {tokens}" in output
+    assert "labels and the logits of 6 classes" in output
+    loss = float(re.findall(r"part loss: (\S+)", output)[-1])
+    assert loss != 0
+    assert loss < BLIND_LOSS

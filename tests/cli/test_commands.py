@@ -110,7 +110,7 @@ def test_estimate_k_on_frozen_and_trained_features(fit, vit, cub):
         "estimate-k", "--ckpt_path", "run/last.ckpt", "--model.estimator", "gcd", "--out", "trained"
     )
     frozen, trained = (json.loads(Path(f, "k.json").read_text()) for f in ("frozen", "trained"))
-    assert metrics("run")["num_classes"] == frozen["num_classes"]
+    assert metrics("run")["num_classes"] == frozen["num_classes"] == 6
     assert metrics("run")["num_classes_estimated"]
     assert trained["estimator"] == "gcd"
     assert Image.open("trained/k.png").format == "PNG"

@@ -1,5 +1,8 @@
 """Every bundled config through the real command, on a miniature in the official layout."""
 
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import pytest
 import yaml
@@ -8,6 +11,7 @@ from partco_lightning.cli import CONFIGS
 from partco_lightning.datasets.benchmarks import BENCHMARKS
 from tests.support import miniatures
 from tests.support.commands import checkpoint, metrics, partco, rows, small
+from tests.support.scoring import accuracy
 
 NAMES = sorted(path.stem for path in CONFIGS.glob("*.yaml"))
 HOSTS = {
@@ -31,20 +35,35 @@ def fit(vit, root, dataset, overlay, *more):
     partco("fit", "--config", f"{dataset}.yaml", "--config", overlay, *flags, *more, "--out", "run")
 
 
+def true_class(dataset, path):
+    """An image's class in a miniature. Numbered images come one class after another."""
+    path = Path(path)
+    if dataset == "cars":
+        return (int(path.stem) - 1) // miniatures.EACH
+    if dataset == "aircraft":
+        return int(path.stem[-4:]) // miniatures.EACH
+    if dataset.startswith("cifar"):
+        return int(path.stem) // miniatures.EACH
+    if dataset == "pets":
+        return path.stem.rpartition("_")[0]
+    return path.parent.name
+
+
 def test_the_tests_below_cover_every_config():
     assert {name for name in NAMES if "-" not in name} == {*BENCHMARKS, *HOSTS, "demo"}
 
 
 @pytest.mark.parametrize("name", [n for n in NAMES if n.partition("-")[0] in BENCHMARKS])
-def test_dataset_config(name, vit, tmp_path):
+def test_dataset_config_reports_the_accuracy_of_its_predictions(name, vit, tmp_path):
     dataset = name.partition("-")[0]
+    truth = partial(true_class, dataset)
     fit(vit, getattr(miniatures, dataset)(tmp_path / "data"), dataset, name)
     assert len(rows("run")) == metrics("run")["unlabelled"]
-    assert 0 < metrics("run")["all"] <= 100
+    assert metrics("run")["all"] == pytest.approx(accuracy("run", truth), abs=0.001)
     if name == dataset:
         partco("test", "--ckpt_path", "run/last.ckpt")
         assert not {row["path"] for row in rows("run")} & {row["path"] for row in rows("run/test")}
-        assert 0 < metrics("run/test")["all"] <= 100
+        assert metrics("run/test")["all"] == pytest.approx(accuracy("run/test", truth), abs=0.001)
 
 
 @pytest.mark.parametrize("weight", [0, 1])
@@ -59,7 +78,8 @@ def test_host_trains_and_predicts_from_its_checkpoint(overlay, weight, vit, cub)
         partco("predict", "--ckpt_path", "run/last.ckpt", *flags)
         found = {f"CUB_200_2011/images/{row['path']}": row["name"] for row in rows("run/predict")}
         assert len(found) == 84
-        assert np.mean([found[row["path"]] == row["name"] for row in rows("run")]) > 0.9
+        fitted = {row["path"]: row["name"] for row in rows("run")}
+        assert {path: found[path] for path in fitted} == fitted
 
 
 @pytest.mark.parametrize(

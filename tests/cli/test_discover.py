@@ -28,9 +28,9 @@ def test_finds_the_classes_and_their_number(tmp_path, coarse_vit, known, epochs,
     photos = write_photos(tmp_path / "photos", known, each=12)
     before = {path: path.stat().st_mtime_ns for path in photos.rglob("*")}
     partco("discover", photos, "--out", "run", "--backbone", coarse_vit, "--epochs", epochs)
-    assert abs(metrics("run")["num_classes"] - 6) <= 1
+    assert metrics("run")["num_classes"] == 6
     assert metrics("run")["num_classes_estimated"]
-    assert agreement("run") > 0.7
+    assert agreement("run") == 1
     assert len(np.load("run/embeddings.npy")) == len(rows("run")) == 72 - 6 * known
     assert before == {path: path.stat().st_mtime_ns for path in photos.rglob("*")}
 

@@ -21,14 +21,20 @@ def classes(k=24, known=12, each=12):
 @pytest.mark.parametrize("estimator", ["auto", "cipr", "silhouette"])
 def test_finds_the_count_of_clear_classes(estimator):
     points, labels, _ = classes()
-    assert abs(estimate_count(points, labels, estimator).num_classes - 24) <= 2
+    assert estimate_count(points, labels, estimator).num_classes == 24
 
 
-def test_gcd_search_ends_where_the_labels_are_recovered():
-    points, labels, _ = classes(each=30)
-    estimate = estimate_count(points, labels, "gcd")
-    assert estimate.scores[estimate.num_classes] == max(estimate.scores.values()) > 0.95
-    assert 16 <= estimate.num_classes <= 36
+@pytest.mark.parametrize("count", [7, 10, 13])
+def test_gcd_search_finds_the_only_count_that_recovers_the_labels(count):
+    """Known classes are the closest and the widest: too few clusters join them, too many split."""
+    truth = torch.arange(20 * count) % count
+    known = truth < 4
+    points = torch.eye(32)[truth]
+    points[known, -1] = 2
+    points[known] += 0.01 * torch.randn_like(points[known])
+    estimate = estimate_count(points, truth.where(known, -1), "gcd")
+    assert estimate.num_classes == count
+    assert [k for k, score in estimate.scores.items() if score == 1] == [count]
 
 
 @pytest.mark.parametrize("known", [0, 1])

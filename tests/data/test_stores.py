@@ -168,7 +168,7 @@ def test_parts_from_a_function_or_another_backbone(photos, vit, tmp_path):
     maps = prepared(photos, vit, {"foreground_threshold": 0.3}, part_features=brightness).parts.maps
     assert maps.shape == (48, 2, 8, 8)
     assert (maps[:, 0, 2:6, 2:6] > 0).float().mean() > 0.7
-    assert not maps[:, :, 0].any()
+    assert maps.count_nonzero() == maps[:, :, 2:6, 2:6].count_nonzero()
     other = write_vit(tmp_path / "other", seed=1)
     borrowed = prepared(photos, vit, part_backbone=other).parts.maps
-    assert (borrowed == prepared(photos, other).parts.maps).float().mean() > 0.9
+    assert torch.equal(borrowed, prepared(photos, other).parts.maps)

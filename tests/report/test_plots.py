@@ -1,15 +1,22 @@
+import pytest
 import torch
 
 from partco_lightning.report.layout import flatten
 from partco_lightning.report.plots import error_kinds
 
 
-def test_kinds_of_error():
-    classes = torch.arange(4).repeat_interleave(5)
+def test_each_kind_of_error_gets_its_own_share():
+    classes = torch.arange(4).repeat_interleave(25)
     clusters = classes.clone()
-    clusters[[0, 5, 6, 10, 15]] = torch.tensor([1, 2, 3, 0, 2])
+    clusters[:1] = 1
+    clusters[25:27] = 2
+    clusters[50:53] = 0
+    clusters[75:79] = 2
     found = error_kinds(3 - clusters, classes, num_old=2)
-    assert [round(share) for share in found.values()] == [5, 10, 5, 5]
+    shares = {name.replace("\n", " "): share for name, share in found.items()}
+    assert shares == pytest.approx(
+        {"Old as another Old": 1, "Old as New": 2, "New as Old": 3, "New as another New": 4}
+    )
 
 
 def test_the_map_keeps_a_class_together(monkeypatch):
