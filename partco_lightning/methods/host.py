@@ -21,6 +21,7 @@ from partco_lightning.features.views import CENTRE, View
 from partco_lightning.hardware import Processor
 from partco_lightning.methods import optimising, registry
 from partco_lightning.methods.divergence import Diverged, DivergenceWatch
+from partco_lightning.methods.epoch_boundary import close_finished_epoch
 from partco_lightning.methods.heads import unit
 from partco_lightning.methods.losses import STUDENT_TEMPERATURE
 from partco_lightning.methods.record import ModelRecord
@@ -304,6 +305,7 @@ class Host(LightningModule):
         record = ModelRecord.of(checkpoint)
         if self._is_fitting():
             record.require_split(self.data.table().split_hash())
+            close_finished_epoch(checkpoint)
         else:
             self._keep(Backbone(record.architecture, self.settings.trainable_blocks))
         self._build(record)

@@ -177,9 +177,21 @@ def test_resuming_neither_counts_again_nor_drops_the_part_features(fit, monkeypa
     fit(*flags, "--trainer.max_steps", 3)
     monkeypatch.setattr(Discoverer, "count", lambda *_: pytest.fail("counted again"))
     Path("run/diagnostics/k.png").unlink()
+    partco("fit", "--ckpt_path", "run", "--trainer.max_steps", 6)
     partco("fit", "--ckpt_path", "run")
     assert same_weights(*(checkpoint(run)["state_dict"] for run in ("whole", "run")))
     assert Path("run/diagnostics/k.png").exists()
+
+
+def test_an_interrupted_run_resumes_under_a_limit_of_steps(fit, monkeypatch):
+    flags = ["--trainer.max_epochs", 4, "--trainer.check_val_every_n_epoch", 1]
+    fit(*flags, "--trainer.max_steps", 9, out="whole")
+    at_step(monkeypatch, 4, interrupt)
+    with pytest.raises(SystemExit):
+        fit(*flags)
+    partco("fit", "--ckpt_path", "run", "--trainer.max_steps", 9)
+    assert same_weights(*(checkpoint(run)["state_dict"] for run in ("whole", "run")))
+    assert metrics("run")["history"] == metrics("whole")["history"]
 
 
 @pytest.mark.parametrize("out", [[], ["--out", "run"]])
