@@ -117,7 +117,6 @@ class Discoverer(ClusterMixin, BaseEstimator):
         return restored
 
     def count(self, points: Tensor, labels: Tensor) -> Estimate:
-        require_choice("counting", self.counting, get_args(Estimator))
         return estimate_count(points, labels, self.counting)
 
     def find_centres(self, points: Tensor, labels: Tensor) -> "Discoverer":

@@ -32,7 +32,8 @@ class Store:
         self.folder = folder
         self._rows: dict[str, tuple[Tensor, int]] = {}
         self._unsaved: dict[str, Tensor] = {}
-        self._unchecked = {path: _keys_in(path) for path in sorted(folder.glob("*.safetensors"))}
+        paths = sorted(folder.glob("*.safetensors"))
+        self._unchecked = {path: _keys_of(map_tensors(path), path) for path in paths}
 
     def __getitem__(self, key: str) -> Tensor:
         if key in self._unsaved:
@@ -116,7 +117,8 @@ class Store:
 
     def _open(self, path: Path) -> bool:
         self._unchecked.pop(path, None)
-        keys, shard = _keys_in(path), map_tensors(path)
+        shard = map_tensors(path)
+        keys = _keys_of(shard, path)
         if shard is None or not keys or not is_intact(path):
             return False
         self._rows.update((key, (shard["rows"], row)) for row, key in enumerate(keys))
@@ -126,9 +128,8 @@ class Store:
         return self.folder / f"{fingerprint(keys)}.safetensors"
 
 
-def _keys_in(path: Path) -> list[str]:
+def _keys_of(shard: dict[str, Tensor] | None, path: Path) -> list[str]:
     """Empty for a file that is no shard of its folder."""
-    shard = map_tensors(path)
     if shard is None or shard.keys() != {"keys", "rows"}:
         return []
     keys = [key.tobytes().hex() for key in shard["keys"].numpy()]
