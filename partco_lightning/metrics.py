@@ -12,8 +12,17 @@ from torch import Tensor
 from partco_lightning.errors import PartCoError
 from partco_lightning.labels import as_list, is_unknown, numbered
 
+GROUPS = ("all", "old", "new")
 
-def gcd_accuracy(predicted: Any, truth: Any, old_classes: Iterable[Any]) -> dict[str, float]:
+
+def gcd_accuracy(
+    predicted: Any,
+    truth: Any,
+    old_classes: Iterable[Any],
+    *,
+    balanced: bool = False,
+    within: Any = None,
+) -> dict[str, float]:
     """`all`, `old` and `new`, in percent, after one optimal matching of clusters to classes.
 
     The papers score the unlabelled images alone, so pass only those. A group with no image is NaN.
@@ -22,6 +31,9 @@ def gcd_accuracy(predicted: Any, truth: Any, old_classes: Iterable[Any]) -> dict
         predicted: Each image's cluster, (images,): any integers or names.
         truth: Each image's class, (images,): any integers or names. None or -1 is not scored.
         old_classes: The classes in `truth` that had labels.
+        balanced: Average over the classes instead of the images. The matching is the same.
+        within: A mask, (images,), such as of one domain. Only those images are scored, under the
+            matching of them all.
 
     >>> gcd_accuracy([7, 7, 3, 7], ["fox", "fox", "hare", "hare"], old_classes=["fox"])
     {'all': 75.0, 'old': 100.0, 'new': 50.0}
@@ -34,17 +46,12 @@ def gcd_accuracy(predicted: Any, truth: Any, old_classes: Iterable[Any]) -> dict
         )
     old = _old_classes(old_classes, truth)
     scored = [row for row, label in enumerate(truth) if label in old or not is_unknown(label)]
-    cluster_names, clusters = numbered([predicted[row] for row in scored], "predicted")
-    class_names, classes = numbered([truth[row] for row in scored], "truth")
-    counts = np.zeros((len(cluster_names), len(class_names)), dtype=np.int64)
-    np.add.at(counts, (clusters, classes), 1)
-    matched = np.full(len(cluster_names), -1)
-    rows, columns = linear_sum_assignment(counts, maximize=True)
-    matched[rows] = columns
-    right = matched[clusters] == classes
+    _, clusters = numbered([predicted[row] for row in scored], "predicted")
+    _, classes = numbered([truth[row] for row in scored], "truth")
+    right = match_clusters(torch.from_numpy(clusters), torch.from_numpy(classes)).numpy() == classes
     is_old = np.array([truth[row] in old for row in scored], dtype=bool)
-    groups = {"all": right, "old": right[is_old], "new": right[~is_old]}
-    return {name: 100 * float(g.mean()) if len(g) else math.nan for name, g in groups.items()}
+    chosen = _mask(within, len(truth))[scored]
+    return _percentages(right[chosen], classes[chosen], is_old[chosen], balanced)
 
 
 def match_clusters(clusters: Tensor, classes: Tensor) -> Tensor:
@@ -52,17 +59,51 @@ def match_clusters(clusters: Tensor, classes: Tensor) -> Tensor:
 
     A cluster that is left over gets an id that no class has.
     """
-    size = int(max(clusters.max(), classes.max())) + 1
-    counts = torch.bincount(clusters * size + classes, minlength=size * size).view(size, size)
-    _, matched = linear_sum_assignment(counts.cpu().numpy(), maximize=True)
+    if not len(classes):
+        return clusters
+    rows, columns = int(clusters.max()) + 1, int(classes.max()) + 1
+    counts = torch.bincount(clusters * columns + classes, minlength=rows * columns)
+    paired, partners = linear_sum_assignment(counts.view(rows, -1).cpu().numpy(), maximize=True)
+    matched = np.full(rows, -1)
+    matched[paired] = partners
+    matched[matched < 0] = columns + np.arange(rows - len(paired))
     return torch.as_tensor(matched, device=clusters.device)[clusters]
 
 
 def accuracy_of_ids(clusters: Tensor, classes: Tensor, num_old: int) -> dict[str, Tensor]:
     """`gcd_accuracy` for ids from 0, with the Old classes first."""
-    predicted = match_clusters(clusters, classes) if len(classes) else clusters
-    percent, old = 100 * (predicted == classes).float(), classes < num_old
-    return {"all": percent.mean(), "old": percent[old].mean(), "new": percent[~old].mean()}
+    scores = scores_of_matched(match_clusters(clusters, classes), classes, num_old)
+    return {name: torch.tensor(scores[name], device=classes.device) for name in GROUPS}
+
+
+def scores_of_matched(predicted: Tensor, classes: Tensor, num_old: int) -> dict[str, float]:
+    """`all`, `old`, `new` and `balanced_all` and so on, of any part of `match_clusters`' answer."""
+    right, truth = (predicted == classes).cpu().numpy(), classes.cpu().numpy()
+    by_image = _percentages(right, truth, truth < num_old, balanced=False)
+    by_class = _percentages(right, truth, truth < num_old, balanced=True)
+    return by_image | {f"balanced_{name}": score for name, score in by_class.items()}
+
+
+def _percentages(
+    right: np.ndarray, classes: np.ndarray, is_old: np.ndarray, balanced: bool
+) -> dict[str, float]:
+    weights = 1 / np.bincount(classes)[classes] if balanced else np.ones(len(classes))
+
+    def percent(group: np.ndarray) -> float:
+        if not group.any():
+            return math.nan
+        return 100 * float(np.average(right[group], weights=weights[group]))
+
+    return {"all": percent(np.ones_like(is_old)), "old": percent(is_old), "new": percent(~is_old)}
+
+
+def _mask(given: Any, images: int) -> np.ndarray:
+    if given is None:
+        return np.ones(images, dtype=bool)
+    mask = as_list(given, "within")
+    if len(mask) != images or not all(isinstance(value, bool) for value in mask):
+        raise PartCoError(f"within must be a mask: True or False for each of the {images} images.")
+    return np.array(mask, dtype=bool)
 
 
 def _old_classes(given: Any, truth: list[Any]) -> set[Any]:

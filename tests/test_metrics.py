@@ -53,3 +53,29 @@ def test_old_classes_need_not_come_first_and_unknown_truth_is_not_scored():
 def test_old_classes_that_would_score_wrongly_are_refused(old, message):
     with pytest.raises(PartCoError, match=message):
         gcd_accuracy([0, 1], [0, 1], old)
+
+
+def test_balanced_scores_count_each_class_alike_under_the_usual_matching():
+    truth = [0] * 8 + [1] * 2 + [2]
+    predicted = [0] * 6 + [1] * 2 + [0, 1] + [2]
+    expected = {"all": (75 + 50 + 100) / 3, "old": 75, "new": 75}
+    assert gcd_accuracy(predicted, truth, [0], balanced=True) == pytest.approx(expected)
+    tensors = torch.tensor(predicted), torch.tensor(truth)
+    scores = GCDAccuracy(num_old=1, balanced=True)(*tensors)
+    assert {name: scores[f"balanced_{name}"].item() for name in expected} == pytest.approx(expected)
+    assert set(GCDAccuracy(num_old=1)(*tensors)) == set(expected)
+
+
+def test_a_domain_is_scored_under_the_matching_of_all_images():
+    truth, predicted = [None, 0, 0, 1, 1, 0, 1], [0, 0, 0, 1, 1, 1, 0]
+    at_night = np.arange(7) >= 5  # matched alone, these would be right
+    assert gcd_accuracy(predicted, truth, [0], within=at_night) == {"all": 0, "old": 0, "new": 0}
+    assert gcd_accuracy(predicted, truth, [0], within=~at_night)["all"] == 100
+    with pytest.raises(PartCoError, match="must be a mask"):
+        gcd_accuracy(predicted, truth, [0], within=[5, 6])
+
+
+def test_more_clusters_than_classes_and_no_image_at_all():
+    images = np.arange(100_000)
+    assert gcd_accuracy(images, images % 2, [0])["all"] == pytest.approx(100 * 2 / 100_000)
+    assert np.isnan(list(gcd_accuracy([0], [None], []).values())).all()

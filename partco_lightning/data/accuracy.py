@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from partco_lightning.metrics import accuracy_of_ids
+from partco_lightning.metrics import GROUPS, match_clusters, scores_of_matched
 
 
 class GCDAccuracy(Metric):
@@ -14,6 +15,7 @@ class GCDAccuracy(Metric):
 
     Args:
         num_old: Classes below this id are Old.
+        balanced: Add `balanced_all`, `balanced_old` and `balanced_new`, the means over classes.
     """
 
     higher_is_better = True
@@ -21,9 +23,9 @@ class GCDAccuracy(Metric):
     clusters: list[Tensor]
     classes: list[Tensor]
 
-    def __init__(self, num_old: int, **kwargs: Any) -> None:
+    def __init__(self, num_old: int, *, balanced: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.num_old = num_old
+        self.num_old, self.balanced = num_old, balanced
         self.add_state("clusters", [], dist_reduce_fx="cat")
         self.add_state("classes", [], dist_reduce_fx="cat")
 
@@ -34,4 +36,7 @@ class GCDAccuracy(Metric):
 
     def compute(self) -> dict[str, Tensor]:
         clusters, classes = dim_zero_cat(self.clusters), dim_zero_cat(self.classes)
-        return accuracy_of_ids(clusters[classes >= 0], classes[classes >= 0], self.num_old)
+        clusters, classes = clusters[classes >= 0], classes[classes >= 0]
+        scores = scores_of_matched(match_clusters(clusters, classes), classes, self.num_old)
+        names = scores if self.balanced else GROUPS
+        return {name: torch.tensor(scores[name], device=classes.device) for name in names}

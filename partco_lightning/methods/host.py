@@ -344,7 +344,8 @@ class Host(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         scores = {k: v for k, v in self._accuracy.compute().items() if not v.isnan()}
-        self.log_dict(scores, prog_bar=True, sync_dist=True)
+        for name, score in scores.items():
+            self.log(name, score, prog_bar=not name.startswith("balanced"), sync_dist=True)
 
     test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
 
@@ -354,7 +355,7 @@ class Host(LightningModule):
 
     def _build(self, record: ModelRecord) -> None:
         self._record, dim = record, self.backbone.dim
-        self._accuracy = GCDAccuracy(len(record.known))
+        self._accuracy = GCDAccuracy(len(record.known), balanced=True)
         if self.clustering is not None:
             self.register_buffer("centres", torch.zeros(record.num_classes, dim))
         with own_random_stream(derive_seed(run_seed(), "heads")):
