@@ -16,7 +16,8 @@ from partco_lightning.backbones.statistics import Normalisation, normalisation_o
 from partco_lightning.data.batches import TwoViews
 from partco_lightning.data.png_maps import png_names, read_png_maps
 from partco_lightning.data.sampler import FirstView, HalfLabelledBatches, training_views
-from partco_lightning.datasets.load import DATASETS, Split, load_table
+from partco_lightning.datasets.load import DATASETS, Split, load_table, with_holdout
+from partco_lightning.datasets.split import SplitRule
 from partco_lightning.datasets.table import Table
 from partco_lightning.distributed import world_size
 from partco_lightning.errors import PartCoError, require_choice, require_range
@@ -39,7 +40,7 @@ _SPLIT_OF_STAGE: dict[str, Split] = {"test": "test", "predict": "predict"}
 
 
 class GCDDataModule(LightningDataModule):
-    """A benchmark in its community split, or a folder of photographs.
+    """A benchmark in its community split, a dataset of your own, or a folder of photographs.
 
     Training batches unpack as `([view1, view2], labels, ids, is_labelled)`, with hidden labels
     as -1. The other loaders yield `(images, classes, ids)` for centre crops: validation and
@@ -47,8 +48,11 @@ class GCDDataModule(LightningDataModule):
 
     Args:
         dataset: cub, cars, aircraft, cifar10, cifar100, imagenet100, imagenet1k, pets,
-            herbarium19, demo, or folder for your own photographs.
-        root: The dataset's folder, or the one above it. By default the user's data folder.
+            herbarium19 or demo; table for your own images with their true classes; or folder for
+            photographs to sort.
+        root: The dataset's folder, or the one above it. By default the user's data folder. For
+            `table`, a folder of classes, or a CSV with the columns path and class, and optionally
+            labelled, split and domain.
         batch_size: Images in a step, over all devices.
         num_workers: Processes that decode images. By default up to 8 with a GPU, otherwise none.
         cache_dir: Where tokens and part maps go. By default the user's cache folder.
@@ -59,6 +63,7 @@ class GCDDataModule(LightningDataModule):
         image_size: Side of a view in pixels.
         download: Allow a download into `root`. The default root needs no permission.
         labels: For `folder`, a CSV with the columns path and label, which overrides the folders.
+            For `table`, its CSV, if the paths in that start from `root`.
         part_maps: A folder of PNG part maps in the PartCo authors' layout, to use instead of ours.
         part_backbone: Find the parts with this backbone instead of the model's.
         part_features: Or with this function, from pixels, (images, 3, size, size), to features,
@@ -68,6 +73,13 @@ class GCDDataModule(LightningDataModule):
         seed: Seeds the draws. By default the seed given to `seed_everything`, or 0.
         normalisation: A mean and a deviation per channel, for a ViT of your own. By default those
             that it tells, or else ImageNet's.
+        old_classes: The names of the Old classes, as a list or with commas between them.
+        num_old_classes: Or how many to draw. By default a benchmark's own, and half of a table's.
+        labelled_share: The share of the Old classes' images that is labelled.
+        split_seed: Seeds the Old classes, the labelled images and the long tail. The run's own
+            seed changes none of them.
+        imbalance: Make the training images long-tailed, with this ratio of the largest class to
+            the smallest.
     """
 
     def __init__(
@@ -91,6 +103,11 @@ class GCDDataModule(LightningDataModule):
         holdout: int | None = None,
         seed: int | None = None,
         normalisation: tuple[Sequence[float], Sequence[float]] | None = None,
+        old_classes: str | list[str] | None = None,
+        num_old_classes: int | None = None,
+        labelled_share: float = 0.5,
+        split_seed: int = 0,
+        imbalance: float | None = None,
     ) -> None:
         super().__init__()
         require_choice("dataset", dataset, DATASETS)
@@ -113,6 +130,7 @@ class GCDDataModule(LightningDataModule):
         self.tokens_on_device = tokens_on_device
         self.first_view, self.image_size, self.holdout = first_view, image_size, holdout
         self.parts: PartMaps | None = None
+        self._rule = SplitRule(old_classes, num_old_classes, labelled_share, split_seed, imbalance)
         self._labels_file, self._png_folder = _path(labels), _path(part_maps)
         self._part_backbone, self._part_features = part_backbone, part_features
         self._normalisation = normalisation and _checked(*normalisation)
@@ -159,6 +177,11 @@ class GCDDataModule(LightningDataModule):
     def has_restored_parts(self) -> bool:
         return self._given_parts is not None
 
+    @property
+    def lists_root(self) -> bool:
+        """Whether every image below `root` is taken, so that nothing may be written there."""
+        return self.dataset == "folder" or (self.dataset == "table" and self._labels_file is None)
+
     def train_dataloader(self) -> DataLoader[Any]:
         feed = self.feed()
         seed = run_seed() if self.seed is None else self.seed
@@ -187,11 +210,9 @@ class GCDDataModule(LightningDataModule):
     def table(self, split: Split = "train") -> Table:
         """The images of a split, read and checked once."""
         if split not in self._tables:
-            table = load_table(
-                self.dataset, split, self.root, self._labels_file, self.download, self.cache_dir
-            )
-            whole = self.holdout is None or split != "train"
-            self._tables[split] = table if whole else table.held_out(self.holdout or 0)
+            files = (self.root, self._labels_file, self.download, self.cache_dir)
+            table = load_table(self.dataset, split, *files, self._rule)
+            self._tables[split] = with_holdout(table, split, self.holdout)
         return self._tables[split]
 
     def feed(self, split: Split = "train") -> ImageFeed:

@@ -1,7 +1,7 @@
 """Part maps as the PartCo authors store them: a grey PNG per image, one pixel per patch."""
 
 import io
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 import numpy as np
 import torch
@@ -22,7 +22,8 @@ def png_names(dataset: str, table: Table, order: Order) -> list[str]:
         raise PartCoError("PNG part maps hold one order. Choose --partco.order first or second.")
     benchmark = BENCHMARKS.get(dataset)
     if benchmark is None or benchmark.map_file is None:
-        return [f"{path}_label.png" for path in table.paths]
+        return [f"{_kept_inside(path)}_label.png" for path in table.paths]
+    indices = table.official_rows or range(len(table))
     # CIFAR's and ImageNet's names hold the official class id. It only finds the file.
     return [
         benchmark.map_file.format(
@@ -33,8 +34,14 @@ def png_names(dataset: str, table: Table, order: Order) -> list[str]:
             folder=PurePosixPath(path).parent.name,
             original=original,
         )
-        for index, (path, original) in enumerate(zip(table.paths, table.original, strict=True))
+        for index, path, original in zip(indices, table.paths, table.original, strict=True)
     ]
+
+
+def _kept_inside(path: str) -> str:
+    """A table's paths may be absolute or lead upwards, and a map must stay in its folder."""
+    steps = path.removeprefix(PurePath(path).drive).lstrip("/").split("/")
+    return "/".join("__" if step == ".." else step for step in steps)
 
 
 def write_png_maps(folder: Path, names: list[str], maps: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from partco_lightning.datasets.labels_csv import read_labels
+from partco_lightning.datasets.labels_csv import plain_name, read_labels
 from partco_lightning.datasets.table import Table
 from partco_lightning.errors import PartCoError
 
@@ -20,6 +20,20 @@ _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
 def read_folder(root: Path, labels_file: Path | None = None, sort_all: bool = False) -> Table:
     """List `root`. Rows of `labels_file` override the folders; `sort_all` ignores both."""
+    paths, skipped = list_images(root)
+    names = ["" if sort_all else class_of(path) for path in paths]
+    if labels_file is not None and not sort_all:
+        for row, name in _listed(labels_file, root, paths).items():
+            names[row] = name
+    known = sorted(set(names) - {""})
+    number = {name: label for label, name in enumerate(known)}
+    labels = np.array([number.get(name, -1) for name in names], dtype=np.int64)
+    images = [root / path for path in paths]
+    return Table(images, paths, labels, np.full_like(labels, -1), known, skipped=skipped)
+
+
+def list_images(root: Path) -> tuple[list[str], dict[str, str]]:
+    """The sorted paths of the images below `root`, and why each other file is skipped."""
     if not root.is_dir():
         raise PartCoError(f"{root} is not a folder. Give the folder that holds the photographs.")
     paths = []
@@ -33,16 +47,12 @@ def read_folder(root: Path, labels_file: Path | None = None, sort_all: bool = Fa
             raise PartCoError(f"{root} holds over {MAX_IMAGES:,} images. Choose a smaller folder.")
     if not paths:
         raise PartCoError(f"{root} holds no images. They must end in {', '.join(SUFFIXES)}.")
-    paths.sort()
-    names = ["" if sort_all else _class_of(path) for path in paths]
-    if labels_file is not None and not sort_all:
-        for row, name in _listed(labels_file, root, paths).items():
-            names[row] = name
-    known = sorted(set(names) - {""})
-    number = {name: label for label, name in enumerate(known)}
-    labels = np.array([number.get(name, -1) for name in names], dtype=np.int64)
-    images = [root / path for path in paths]
-    return Table(images, paths, labels, np.full_like(labels, -1), known, skipped=skipped)
+    return sorted(paths), skipped
+
+
+def class_of(path: str) -> str:
+    top, slash, _ = path.partition("/")
+    return plain_name(top) if slash and top.lower() not in _UNLABELLED else ""
 
 
 def _walk(root: Path, skipped: dict[str, str]) -> Iterator[str]:
@@ -68,23 +78,14 @@ def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _name(text: str) -> str:
-    """Spaces of another kind or number look the same, and must not make a second class."""
-    return " ".join(_composed(text).split())
-
-
-def _class_of(path: str) -> str:
-    top, slash, _ = path.partition("/")
-    return _name(top) if slash and top.lower() not in _UNLABELLED else ""
-
-
 def _listed(file: Path, root: Path, paths: list[str]) -> dict[int, str]:
     """The label that `file` gives to each row of `paths` that it mentions."""
     row_of = {_composed(path): row for row, path in enumerate(paths)}
     prefixes = ("", f"{root.as_posix()}/", f"{root.resolve().as_posix()}/", f"{root.name}/")
     given: dict[int, tuple[int, str]] = {}
     for number, written, label in read_labels(file):
-        path, label = _composed(posixpath.normpath(written.replace("\\", "/"))), _name(label)
+        path = _composed(posixpath.normpath(written.replace("\\", "/")))
+        label = plain_name(label)
         spellings = [_composed(written), *(path.removeprefix(_composed(p)) for p in prefixes)]
         row = next((row_of[spelling] for spelling in spellings if spelling in row_of), None)
         if row is None:

@@ -2,16 +2,20 @@
 
 import csv
 import io
+import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from partco_lightning.errors import PartCoError
 
 MAX_BYTES = 200_000_000
+SHEET_SUFFIXES = (".csv", ".tsv", ".txt")
 # Apostrophes count too, so that a name which really begins with one comes back whole.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _HEADER_WITHIN = 20
+_LONGEST_HEADER = 10_000
 
 
 def as_text(cell: str) -> str:
@@ -31,43 +35,81 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
     return content.getvalue().encode(errors="backslashreplace")
 
 
+def plain_name(text: str) -> str:
+    """Other spaces, or macOS's accents, look the same and must not make a second class."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
 def read_labels(file: Path) -> Iterator[tuple[int, str, str]]:
     """Each row's number, path and label. An empty label means unlabelled."""
+    _, rows = read_sheet(file, required=("path", "label"))
+    for number, cells in rows:
+        path, label = cells["path"], cells["label"]
+        if label and not path:
+            raise PartCoError(
+                f"Row {number} of {file} has the label {label!r} but no path. Add one or delete it."
+            )
+        if path:
+            yield number, path, label
+
+
+def read_sheet(
+    file: Path,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    aliases: Mapping[str, str] | None = None,
+) -> tuple[list[str], Iterator[tuple[int, dict[str, str]]]]:
+    """The header in lower case, and each row's number with its cells by column. Cells are text."""
+    rest, separator, number, written = _find_header(file, _read_text(file), required)
+    header = [(aliases or {}).get(column, column) for column in written]
+    if twice := [column for column in (*required, *optional) if header.count(column) > 1]:
+        raise PartCoError(f"Row {number} of {file} names the column {twice[0]} twice. Keep one.")
+
+    def by_column() -> Iterator[tuple[int, dict[str, str]]]:
+        for row, cells in _rows(file, rest, separator, number + 1):
+            if any(cells[len(header) :]):
+                raise PartCoError(
+                    f"Row {row} of {file} has more cells than the header. Put its text in quotes, "
+                    "or give every column a name."
+                )
+            cells = (cells + [""] * len(header))[: len(header)]
+            if [cell.lower() for cell in cells] != written:
+                yield row, dict(zip(header, map(from_text, cells), strict=True))
+
+    return header, by_column()
+
+
+def _read_text(file: Path) -> str:
     try:
         if file.stat().st_size > MAX_BYTES:
             raise PartCoError(f"{file} is over the limit of {MAX_BYTES // 10**6} MB for labels.")
-        text = file.read_text("utf-8-sig")
+        content = file.read_bytes()
+        return content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32
     except OSError as error:
         raise PartCoError(f"Cannot read the labels {file}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise PartCoError(f'{file} is not UTF-8 text. Save it as "CSV UTF-8".') from error
-    rows, header = _after_header(file, text)
-    path_at, label_at = header.index("path"), header.index("label")
-    for number, cells in rows:
-        where = f"Row {number} of {file}"
-        if any(cells[len(header) :]):
-            raise PartCoError(f"{where} has more cells than the header. Put its text in quotes.")
-        cells += [""] * len(header)
-        path, label = cells[path_at], cells[label_at]
-        if label and not path:
-            raise PartCoError(f"{where} has the label {label!r} but no path. Add one or delete it.")
-        if path and [cell.lower() for cell in cells[: len(header)]] != header:
-            yield number, from_text(path), from_text(label)
+        row = len(error.object[: error.start + 1].splitlines())
+        raise PartCoError(
+            f'Row {row} of {file} is not UTF-8 text. Save the file as "CSV UTF-8".'
+        ) from error
 
 
-def _after_header(file: Path, text: str) -> tuple[Iterator[tuple[int, list[str]]], list[str]]:
-    """The header tells the separator: it is the one that sets `path` and `label` apart."""
+def _find_header(
+    file: Path, text: str, required: Sequence[str]
+) -> tuple[io.StringIO, str, int, list[str]]:
+    """What follows the header, the separator that sets its columns apart, its row, and itself."""
     for separator in ",;\t|":
-        head = io.StringIO(text)
+        rest = io.StringIO(text, newline=None)
         for number in range(1, _HEADER_WITHIN + 1):
-            line = head.readline(10_000)
+            line = rest.readline(_LONGEST_HEADER)
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             header = [cell.strip().lower() for cell in cells]
-            if "path" in header and "label" in header:
-                if header.count("path") + header.count("label") > 2:
-                    raise PartCoError(f"Row {number} of {file} names a column twice. Keep one.")
-                return _rows(file, head, separator, number + 1), header
-    raise PartCoError(f"{file} has no header with the columns path and label. Add it as row 1.")
+            if set(required) <= set(header):
+                return rest, separator, number, header
+    columns = "the column" + "s" * (len(required) > 1)
+    raise PartCoError(
+        f"{file} has no header with {columns} {' and '.join(required)}. Add it as row 1."
+    )
 
 
 def _rows(

@@ -1,49 +1,57 @@
 """From a dataset's name to its checked table."""
 
 from pathlib import Path
-from typing import Literal
 
+import numpy as np
 import platformdirs
 
 from partco_lightning.datasets import benchmarks
 from partco_lightning.datasets.demo import read_demo
 from partco_lightning.datasets.folder import read_folder
+from partco_lightning.datasets.labels_csv import SHEET_SUFFIXES
+from partco_lightning.datasets.long_tail import long_tailed
+from partco_lightning.datasets.own import read_own
 from partco_lightning.datasets.scan import scan
+from partco_lightning.datasets.split import SplitRule
+from partco_lightning.datasets.table import Split as Split
 from partco_lightning.datasets.table import Table
-from partco_lightning.errors import PartCoError, warn
+from partco_lightning.errors import PartCoError, SettingError, warn
 from partco_lightning.files import fingerprint
 from partco_lightning.runtime import say
 
-DATASETS = (*benchmarks.BENCHMARKS, "demo", "folder")
+DATASETS = (*benchmarks.BENCHMARKS, "demo", "folder", "table")
 
-Split = Literal["train", "test", "predict"]
-"""`predict` is the training split of a benchmark, and all of a folder with no image labelled."""
+_COMMUNITY_RULE = SplitRule()
 
 
 def load_table(
-    dataset: str, split: Split, root: Path | None, labels: Path | None, download: bool, cache: Path
+    dataset: str,
+    split: Split,
+    root: Path | None,
+    labels: Path | None,
+    download: bool,
+    cache: Path,
+    rule: SplitRule = _COMMUNITY_RULE,
 ) -> Table:
-    """A folder's unreadable images are skipped. A benchmark's stop the run: its split is fixed."""
+    """A folder's unreadable images are skipped. Any others stop the run: the split needs them."""
     memo = cache / "images" / f"{fingerprint(dataset, str(root), split == 'test')}.json"
-    if dataset == "folder":
-        table = _folder(split, root, labels, memo)
+    if dataset in ("folder", "table"):
+        table = _of_the_user(dataset, split, root, labels, rule, memo)
     elif labels is not None:
         raise PartCoError(f"{dataset} has fixed labels. A labels file is for the dataset 'folder'.")
     elif dataset == "demo":
         table, _ = scan(read_demo(split != "test"), memo)
+        table = _split_again(table, split, rule)
     else:
-        if root is None:
-            root, download = platformdirs.user_data_path("partco") / dataset, True
-        if download:
-            benchmarks.download(dataset, root)
-        table, faults = scan(benchmarks.read_benchmark(dataset, root, split != "test"), memo)
-        if faults:
-            path, reason = next(iter(faults.items()))
-            raise PartCoError(
-                f"{len(faults)} of the images of {dataset} cannot be read, such as {root / path}: "
-                f"{reason}. Restore them from the dataset's archive."
-            )
+        table = _split_again(_benchmark(dataset, split, root, download, memo), split, rule)
+    if rule.imbalance is not None and len(table.labelled):  # a test split stays whole
+        table = _with_tail(table, rule.imbalance, rule.split_seed)
     unlabelled = len(table.unlabelled)
+    if not unlabelled:
+        raise PartCoError(
+            f"Every training image of {root or dataset} is labelled, so there is nothing to sort. "
+            "Label fewer images or fewer classes."
+        )
     say(
         f"Found {len(table) - unlabelled:,} labelled images of {len(table.known):,} known classes, "
         f"and {unlabelled:,} unlabelled images."
@@ -51,15 +59,83 @@ def load_table(
     return table
 
 
-def _folder(split: Split, root: Path | None, labels: Path | None, memo: Path) -> Table:
-    if root is None:
-        raise PartCoError("No data were given. Use --config with a dataset, or --data.root FOLDER.")
+def with_holdout(table: Table, split: Split, seed: int | None) -> Table:
+    """A class whose labels a validation split hides is New in the test split too."""
+    if seed is None or split == "predict":
+        return table
     if split == "test":
-        raise PartCoError("A folder has no test split. Sort other photographs with partco predict.")
-    if memo.resolve().is_relative_to(root.resolve()):
+        return table.with_old(table.known_when_held_out(seed))
+    return table.held_out(seed)
+
+
+def _benchmark(dataset: str, split: Split, root: Path | None, download: bool, memo: Path) -> Table:
+    if root is None:
+        root, download = platformdirs.user_data_path("partco") / dataset, True
+    if root.is_file():
+        raise PartCoError(f"{root} is a file, not {dataset}. For a CSV, add --data.dataset table.")
+    if download:
+        benchmarks.download(dataset, root)
+    table, faults = scan(benchmarks.read_benchmark(dataset, root, split != "test"), memo)
+    if faults:
+        path, reason = next(iter(faults.items()))
+        raise PartCoError(
+            f"{len(faults)} of the images of {dataset} cannot be read, such as {root / path}: "
+            f"{reason}. Restore them from the dataset's archive."
+        )
+    return table
+
+
+def _split_again(table: Table, split: Split, rule: SplitRule) -> Table:
+    """A benchmark keeps its community split, unless `rule` asks for another."""
+    if set(rule.changed) <= {"imbalance"}:
+        return table
+    if rule.chooses_old:
+        table = table.with_old(rule.old_among(table.true_names))
+    return table if split == "test" else rule.labelling(table)
+
+
+def _with_tail(table: Table, imbalance: float, seed: int) -> Table:
+    tailed = long_tailed(table, imbalance, seed)
+    _, sizes = np.unique(tailed.truth[tailed.truth >= 0], return_counts=True)
+    say(
+        f"The long tail keeps {len(tailed):,} of {len(table):,} images, from {sizes.max():,} in "
+        f"a class down to {sizes.min():,}."
+    )
+    return tailed
+
+
+def _of_the_user(
+    dataset: str, split: Split, root: Path | None, labels: Path | None, rule: SplitRule, memo: Path
+) -> Table:
+    if root is None:
+        wanted = "FOLDER" if dataset == "folder" else "FILE.csv"
+        raise PartCoError(
+            f"No data were given. Use --config with a dataset, or --data.root {wanted}."
+        )
+    if memo.resolve().is_relative_to(root.resolve()) and (dataset == "folder" or labels is None):
         hidden = memo.resolve().relative_to(root.resolve()).parts[0].startswith(".")
         if not hidden:
             raise PartCoError(f"The cache would lie inside {root}. Choose another cache folder.")
+    is_csv = root.is_file() and root.suffix.lower() in SHEET_SUFFIXES
+    if dataset == "table" or (is_csv and split == "predict"):
+        own_memo = memo.with_stem(fingerprint(memo.stem, str(labels), split))
+        return read_own(root, labels, split, rule, own_memo)
+    if is_csv:
+        raise PartCoError(
+            f"{root} is not a folder. Give the folder that holds the photographs, or read a CSV "
+            "with partco fit --data.dataset table."
+        )
+    if rule.changed and split != "predict":
+        raise SettingError(
+            rule.changed[0],
+            "needs the images' true classes. For a folder of classes, use --data.dataset table.",
+        )
+    return _folder(split, root, labels, memo)
+
+
+def _folder(split: Split, root: Path, labels: Path | None, memo: Path) -> Table:
+    if split == "test":
+        raise PartCoError("A folder has no test split. Sort other photographs with partco predict.")
     table, faults = scan(read_folder(root, labels, sort_all=split == "predict"), memo)
     table = table.without(faults)
     if table.skipped:

@@ -2,12 +2,16 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from partco_lightning.datasets.images import ImageSource
 from partco_lightning.errors import PartCoError
 from partco_lightning.files import fingerprint
+
+Split = Literal["train", "test", "predict"]
+"""`predict` is the training split of a benchmark, and otherwise every image, with no label."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Table:
         stamps: Each file's size and times at that scan.
         skipped: The path of each image left out, and why.
         true_names: The name of each class in `truth`.
+        domains: Each image's domain or "", where the dataset has any. For the scores alone.
+        official_rows: Each image's place in the whole dataset, once some are dropped.
     """
 
     images: Sequence[ImageSource]
@@ -48,6 +54,8 @@ class Table:
     stamps: Sequence[str] = ()
     skipped: dict[str, str] = field(default_factory=dict)
     true_names: Sequence[str] = ()
+    domains: Sequence[str] = ()
+    official_rows: Sequence[int] = ()
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -74,10 +82,8 @@ class Table:
         A third of the known classes become new, and a third of the other labels are hidden.
         Those images are scored. The unlabelled ones stay in, unscored.
         """
-        if len(self.known) < 3:
-            raise PartCoError("A validation split needs three known classes. Leave it out.")
         rng, order = np.random.default_rng(seed), self.by_content()
-        hidden = rng.permutation(len(self.known)) < len(self.known) // 3
+        hidden = self._hidden_classes(rng)
         still_known_first = np.argsort(hidden, kind="stable")
         number = np.append(np.argsort(still_known_first), -1)  # so that -1 stays -1
         truth, labels = number[self.labels], np.full_like(self.labels, -1)
@@ -88,21 +94,57 @@ class Table:
         known = names[: np.count_nonzero(~hidden)]
         return replace(self, labels=labels, truth=truth, known=known, true_names=names)
 
-    def without(self, skipped: dict[str, str]) -> "Table":
-        """The table less those paths. A known class that loses all its images goes too."""
-        rows = [row for row, path in enumerate(self.paths) if path not in skipped]
-        left = np.unique(self.labels[rows][self.labels[rows] >= 0])
+    def known_when_held_out(self, seed: int) -> list[str]:
+        """The classes that keep labels in `held_out`."""
+        hidden = self._hidden_classes(np.random.default_rng(seed))
+        return [self.known[label] for label in np.flatnonzero(~hidden)]
+
+    def with_old(self, old: Collection[str]) -> "Table":
+        """The table with those classes as Old, and no image labelled."""
+        is_new = ~np.isin(self.true_names, list(old))
+        old_first = np.argsort(is_new, kind="stable")
+        number = np.append(np.argsort(old_first), -1)  # so that -1 stays -1
+        names = [self.true_names[label] for label in old_first]
         return replace(
             self,
-            images=[self.images[row] for row in rows],
-            paths=[self.paths[row] for row in rows],
-            keys=[self.keys[row] for row in rows],
-            stamps=[self.stamps[row] for row in rows],
-            labels=np.where(self.labels[rows] < 0, -1, np.searchsorted(left, self.labels[rows])),
+            labels=np.full_like(self.labels, -1),
+            truth=number[self.truth],
+            known=names[: np.count_nonzero(~is_new)],
+            true_names=names,
+        )
+
+    def only(self, rows: list[int]) -> "Table":
+        def chosen(column: Sequence[Any]) -> list[Any]:
+            return [column[row] for row in rows] if len(column) else []
+
+        return replace(
+            self,
+            images=chosen(self.images),
+            paths=chosen(self.paths),
+            labels=self.labels[rows],
             truth=self.truth[rows],
+            original=chosen(self.original),
+            keys=chosen(self.keys),
+            stamps=chosen(self.stamps),
+            domains=chosen(self.domains),
+            official_rows=chosen(self.official_rows or range(len(self))),
+        )
+
+    def without(self, skipped: dict[str, str]) -> "Table":
+        """The table less those paths. A known class that loses all its images goes too."""
+        rest = self.only([row for row, path in enumerate(self.paths) if path not in skipped])
+        left = np.unique(rest.labels[rest.labelled])
+        return replace(
+            rest,
+            labels=np.where(rest.labels < 0, -1, np.searchsorted(left, rest.labels)),
             known=[self.known[label] for label in left],
             skipped={**self.skipped, **skipped},
         )
+
+    def _hidden_classes(self, rng: np.random.Generator) -> np.ndarray:
+        if len(self.known) < 3:
+            raise PartCoError("A validation split needs three known classes. Leave it out.")
+        return rng.permutation(len(self.known)) < len(self.known) // 3
 
 
 def community_split(listing: Listing, old: Collection[int], paths: Sequence[str]) -> Table:

@@ -19,6 +19,7 @@ from partco_lightning.kmeans.nearest import cluster_means
 from partco_lightning.report.diagnostics import CAPTIONS
 from partco_lightning.report.layout import flatten
 from partco_lightning.report.outcome import Outcome
+from partco_lightning.report.scores import score_rows
 from partco_lightning.runtime import progress
 
 MAX_THUMBNAILS = 4000
@@ -37,6 +38,7 @@ def write_report(outcome: Outcome, pictures: dict[str, bytes], path: Path) -> No
         unlabelled=len(table.unlabelled),
         labelled=len(table) - len(table.unlabelled),
         accuracy={name: value for name, value in outcome.accuracy().items() if value is not None},
+        score_rows=score_rows(outcome),
         skipped=sorted(table.skipped.items())[:_SKIPPED_SHOWN],
         skipped_count=len(table.skipped),
         pictures=[(name, CAPTIONS[name], _base64(png)) for name, png in pictures.items()],

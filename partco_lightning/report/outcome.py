@@ -1,6 +1,8 @@
 """A run's answer, before it is written."""
 
+import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -8,10 +10,12 @@ from torch import Tensor
 from partco_lightning.datasets.table import Table
 from partco_lightning.methods.host import Predictions
 from partco_lightning.methods.record import ModelRecord
-from partco_lightning.metrics import accuracy_of_ids
+from partco_lightning.metrics import GROUPS, match_clusters, scores_of_matched
 
 History = dict[str, dict[int, float | None]]
 """A curve's name to its value in each epoch, counted from 1."""
+Scores = dict[str, float | None]
+"""Percentages by name. A group without images has None."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,35 @@ class Outcome:
         truth = torch.from_numpy(self.table.truth)[images.ids]
         return images.clusters[truth >= 0], truth[truth >= 0]
 
-    def accuracy(self) -> dict[str, float | None]:
-        scores = accuracy_of_ids(*self.scored, len(self.table.known))
-        return {name: None if s.isnan() else round(float(s), 4) for name, s in scores.items()}
+    def accuracy(self) -> Scores:
+        """`all`, `old` and `new`."""
+        scores = self.scores()
+        return {name: scores[name] for name in GROUPS}
+
+    def scores(self) -> Scores:
+        """Those three, and each as a mean over the classes."""
+        return self._scores_of(slice(None))
+
+    def scores_by_domain(self) -> dict[str, Scores]:
+        """The same for each domain, under the one matching, after its number of scored `images`."""
+        if not self.table.domains:
+            return {}
+        rows = self.unlabelled.ids.numpy()
+        places: dict[str, list[int]] = {}
+        for place, row in enumerate(rows[self.table.truth[rows] >= 0]):
+            places.setdefault(self.table.domains[row], []).append(place)
+        places.pop("", None)
+        return {
+            domain: {"images": len(places[domain]), **self._scores_of(places[domain])}
+            for domain in sorted(places)
+        }
+
+    @cached_property
+    def _matched(self) -> tuple[Tensor, Tensor]:
+        clusters, classes = self.scored
+        return match_clusters(clusters, classes), classes
+
+    def _scores_of(self, places: slice | list[int]) -> Scores:
+        predicted, classes = self._matched
+        scores = scores_of_matched(predicted[places], classes[places], len(self.table.known))
+        return {name: None if math.isnan(s) else round(s, 4) for name, s in scores.items()}

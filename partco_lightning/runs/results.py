@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ import numpy as np
 import platformdirs
 import yaml
 
-from partco_lightning.datasets.load import load_table
+from partco_lightning.datasets.labels_csv import SHEET_SUFFIXES
+from partco_lightning.datasets.load import load_table, with_holdout
+from partco_lightning.datasets.split import SplitRule
 from partco_lightning.datasets.table import Table
 from partco_lightning.errors import PartCoError, require_format
 from partco_lightning.files import write_whole
@@ -34,7 +37,7 @@ class Results:
 
     Args:
         run: The folder.
-        root: Where the images are now, if they have moved.
+        root: Where the images are now, if they have moved: their folder, or a table's CSV.
 
     Attributes:
         metrics: The content of `metrics.json`.
@@ -90,6 +93,11 @@ class Results:
         return [*of_sorted, *(row["name"] for row in self._labelled)]
 
     @cached_property
+    def domains(self) -> list[str | None]:
+        """The domain, where a table tells it, and otherwise None."""
+        return [row.get("domain") or None for row in self._rows]
+
+    @cached_property
     def embeddings(self) -> np.ndarray:
         """Unit features, (images, dim), in the space in which the run sorted."""
         of_sorted = self._array("embeddings.npy", len(self._sorted))
@@ -101,7 +109,8 @@ class Results:
     def root(self) -> Path:
         """The folder of the images, so that `root / path` is a file."""
         given = self._root or self._data.get("root")
-        return Path(given or platformdirs.user_data_path("partco") / self._data["dataset"])
+        root = Path(given or platformdirs.user_data_path("partco") / self._data["dataset"])
+        return root.parent if _is_sheet(root) else root
 
     def embedder(self, **options: Any) -> Embedder:
         """The run's model, whose features are like `embeddings`. Takes `Embedder`'s options."""
@@ -146,24 +155,35 @@ class Results:
     @cached_property
     def _table(self) -> Table:
         """The dataset, for what a run's files lack."""
-        data, labels = self._data, self._data.get("labels")
+        data = self._data
         split: Any = "train" if self.metrics["labelled"] else "test"
+        rule = SplitRule(**{f.name: data[f.name] for f in fields(SplitRule) if f.name in data})
         advice = "If the images have moved, give their folder: Results(run, root=...)."
         try:
             root = None if data["dataset"] == "demo" else self.root
-            table = load_table(
-                data["dataset"], split, root, labels and Path(labels), False, self._cache
-            )
+            table = load_table(data["dataset"], split, root, self._sheet, False, self._cache, rule)
         except PartCoError as error:
             raise PartCoError(f"This run needs its images to be read. {error} {advice}") from error
-        if data.get("holdout") is not None and split == "train":
-            table = table.held_out(data["holdout"])
+        table = with_holdout(table, split, data.get("holdout"))
         if table.split_hash() != self.metrics["split_hash"]:
             raise PartCoError(
                 f"This run needs its images to be read, and those in {self.root} or their labels "
                 f"have changed since. {advice}"
             )
         return table
+
+    @property
+    def _sheet(self) -> Path | None:
+        """The run's CSV, if it had one. A table's may have moved with the images."""
+        if self._root is not None and _is_sheet(self._root):
+            return self._root
+        if self._data.get("labels"):
+            return Path(self._data["labels"])
+        before = Path(self._data.get("root") or ".")
+        if not _is_sheet(before):
+            return None
+        moved = self.root / before.name
+        return moved if moved.is_file() else before
 
     @cached_property
     def _data(self) -> dict[str, Any]:
@@ -193,3 +213,8 @@ class Results:
             return parse((self.folder / name).read_bytes())
         except (OSError, ValueError, EOFError, yaml.YAMLError) as error:
             raise PartCoError(f"Cannot read {self.folder / name}: {error}. {_RESTORE}") from error
+
+
+def _is_sheet(path: Path) -> bool:
+    """One that is gone is told by its name."""
+    return path.is_file() if path.exists() else path.suffix.lower() in SHEET_SUFFIXES

@@ -24,12 +24,12 @@ def write_tables(outcome: "Outcome", folder: Path, checkpoint: str) -> None:
     table, record, images = outcome.table, outcome.record, outcome.unlabelled
     names, known = record.names, len(record.known)
     columns = (images.ids.tolist(), images.clusters.tolist(), images.confidence.tolist())
-    rows = (
+    rows = [
         (table.paths[row], cluster, names[cluster], cluster >= known, round(confidence, 4))
         for row, cluster, confidence in zip(*columns, strict=True)
-    )
+    ]
     header = ("path", "cluster", "name", "is_new", "confidence")
-    write_whole(folder / "predictions.csv", to_csv(header, rows))
+    write_whole(folder / "predictions.csv", _csv_with_domains(header, rows, table, columns[0]))
     write_array(folder / "embeddings.npy", images.features.numpy())
     write_whole(folder / "skipped.csv", to_csv(("path", "reason"), sorted(table.skipped.items())))
     labelled = outcome.labelled
@@ -40,7 +40,8 @@ def write_tables(outcome: "Outcome", folder: Path, checkpoint: str) -> None:
     write_whole(folder / "labelled.csv", labelled_csv(table, labelled_rows))
     write_whole(folder / "truth.csv", truth_csv(table))
     metrics = {
-        **outcome.accuracy(),
+        **outcome.scores(),
+        "domains": outcome.scores_by_domain(),
         "warnings": outcome.warnings,
         "num_classes": record.num_classes,
         "num_classes_estimated": record.estimator is not None,
@@ -58,8 +59,17 @@ def write_tables(outcome: "Outcome", folder: Path, checkpoint: str) -> None:
 
 def labelled_csv(table: Table, rows: Sequence[int]) -> bytes:
     labels = table.labels.tolist()
-    lines = ((table.paths[row], labels[row], table.known[labels[row]]) for row in rows)
-    return to_csv(("path", "cluster", "name"), lines)
+    lines = [(table.paths[row], labels[row], table.known[labels[row]]) for row in rows]
+    return _csv_with_domains(("path", "cluster", "name"), lines, table, rows)
+
+
+def _csv_with_domains(
+    header: Sequence[str], lines: Sequence[Sequence[object]], table: Table, rows: Sequence[int]
+) -> bytes:
+    if not table.domains:
+        return to_csv(header, lines)
+    longer = ((*line, table.domains[row]) for line, row in zip(lines, rows, strict=True))
+    return to_csv((*header, "domain"), longer)
 
 
 def truth_csv(table: Table) -> bytes:
