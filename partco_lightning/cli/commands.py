@@ -21,7 +21,7 @@ def run(command: str, args: list[str]) -> None:
         line = CommandLine(command, args)
         data, out, folder = line.datamodule, line.config.out, Path()
         if line.trainer.is_global_zero:
-            if data.dataset == "folder" and data.root is not None:
+            if data.lists_root and data.root is not None:
                 keep_outside(data.root, out, line.checkpoint)
             folder = choose_folder(command, out, line.checkpoint, data.dataset)
             stack.enter_context(claimed(folder))

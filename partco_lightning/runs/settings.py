@@ -40,7 +40,7 @@ _OF_THE_MACHINE = {
 }
 # The only text that it restores. Any other could be a class path, which the parser would import.
 _TEXT = {
-    "data": {"dataset", "first_view", *_DATA_PATHS},
+    "data": {"dataset", "first_view", "old_classes", *_DATA_PATHS},
     "partco": {"recipe", "order", "kmeans"},
     "trainer": {"precision", "gradient_clip_algorithm", "deterministic", "val_check_interval"},
 }
@@ -81,6 +81,8 @@ def saved_settings(checkpoint: dict[str, Any]) -> Config:
     saved = yaml.safe_load(checkpoint.get(SAVED_CONFIG, "{}"))
 
     def is_restored(section: str, key: str, value: Any) -> bool:
+        if isinstance(value, list) and key == "old_classes":
+            return section == "data" and all(isinstance(name, str) for name in value)
         if isinstance(value, str):
             return key in _TEXT[section]
         return isinstance(value, int | float) and key.isidentifier() and key not in _OF_THE_MACHINE

@@ -21,6 +21,7 @@ from partco_lightning.methods.host import Host, Predictions
 from partco_lightning.report.diagnostics import diagnostics
 from partco_lightning.report.html import write_report
 from partco_lightning.report.outcome import Outcome
+from partco_lightning.report.scores import further_scores
 from partco_lightning.runs.health import signs_of_collapse
 from partco_lightning.runs.history import HistoryKeeper
 from partco_lightning.runs.settings import Config, write_config
@@ -135,6 +136,8 @@ def _tell(outcome: Outcome, feed: ImageFeed, folder: Path, report: Path) -> None
     scores = [f"{k.title()} {v:.1f}" for k, v in outcome.accuracy().items() if v is not None]
     if scores:
         say(f"Accuracy on the unlabelled images: {', '.join(scores)}.")
+    for line in further_scores(outcome):
+        say(line)
     say(f"Results are in {folder}." + (f" Open {report}." if report.exists() else ""))
     changed = sorted(outcome.table.skipped.keys() - feed.table.skipped.keys())
     if changed:
