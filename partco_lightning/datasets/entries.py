@@ -86,7 +86,16 @@ def read_folder_entries(root: Path) -> tuple[list[Entry], dict[str, str]]:
     paths, skipped = list_images(root)
     paths.sort(key=_by_folder)
     tops = {path.partition("/")[0].lower() for path in paths if "/" in path}
-    has_splits = bool(tops) and tops <= _SPLITS.keys()
+    others = sorted(tops - _SPLITS.keys())
+    has_splits = not others
+    if others and len(tops) - len(others) > 1:  # a lone `train` may well be a class
+        raise PartCoError(
+            f"{root} has folders of splits, and beside them images in {others[0]}. Move that "
+            "folder into a split or away, or list the images in a CSV."
+        )
+    if skipped:
+        path, reason = next(iter(skipped.items()))
+        warn(f"Skipped {len(skipped)} files, such as {path}: {reason}.")
     entries = []
     for path in paths:
         top, _, rest = path.partition("/")

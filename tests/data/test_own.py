@@ -191,3 +191,15 @@ def test_a_folder_of_classes_is_the_table_that_lists_it(tmp_path):
     Path("set/train/c/0.png").write_text("cut")
     with pytest.raises(PartCoError, match=r"c/0\.png"):
         read("set")
+
+
+def test_splits_are_never_taken_for_classes():
+    for label, folder in enumerate(["train", "bus", "car"]):
+        for index in range(2):
+            save(photo(label, index), Path("set", folder, f"{index}.png"))
+    Path("set/notes.txt").touch()
+    with pytest.warns(PartCoWarning, match="Skipped 1"):
+        assert sorted(read("set").true_names) == ["bus", "car", "train"]
+    Path("set/car").rename("set/test")
+    with pytest.raises(PartCoError, match="folders of splits, and beside them images in bus"):
+        read("set")
