@@ -9,7 +9,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from partco_lightning.errors import PartCoError
+from partco_lightning.errors import PartCoError, warn
 from partco_lightning.labels import as_list, is_unknown, numbered
 
 GROUPS = ("all", "old", "new")
@@ -117,4 +117,6 @@ def _old_classes(given: Any, truth: list[Any]) -> set[Any]:
     kinds = [{isinstance(x, str) for x in each if not is_unknown(x)} for each in (old, truth)]
     if all(kinds) and kinds[0] != kinds[1]:
         raise PartCoError("Of old_classes and truth, one has names and one numbers. Use one kind.")
+    if old and truth and set(old).isdisjoint(truth):
+        warn("None of old_classes occurs in truth, so every image counts as New. Check their ids.")
     return set(old)

@@ -75,7 +75,8 @@ def progress(steps: Iterable[Any] | None, what: str, total: int | None = None) -
         return steps
     from tqdm.auto import tqdm
 
-    return tqdm(steps, desc=what, total=total, delay=1, mininterval=1, disable=rank() != 0)
+    hidden = rank() != 0
+    return tqdm(steps, what, total, leave=False, delay=1, mininterval=1, disable=hidden)
 
 
 def full_precision(like: Tensor) -> torch.autocast:

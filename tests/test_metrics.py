@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from partco_lightning import GCDAccuracy, PartCoError, gcd_accuracy
+from partco_lightning import GCDAccuracy, PartCoError, PartCoWarning, gcd_accuracy
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=20))
@@ -29,6 +29,7 @@ def test_an_empty_group_is_undefined():
     assert scores["new"].isnan()
 
 
+@pytest.mark.filterwarnings("ignore:None of old_classes")
 @given(
     st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=20),
     st.sampled_from([[5, 900, 2, 31], ["d", "c", "b", "a"]]),
@@ -79,3 +80,8 @@ def test_more_clusters_than_classes_and_no_image_at_all():
     images = np.arange(100_000)
     assert gcd_accuracy(images, images % 2, [0])["all"] == pytest.approx(100 * 2 / 100_000)
     assert np.isnan(list(gcd_accuracy([0], [None], []).values())).all()
+
+
+def test_old_classes_that_never_occur_are_named():
+    with pytest.warns(PartCoWarning, match="None of old_classes"):
+        assert gcd_accuracy([0, 1], [1000, 7], old_classes=[0, 1])["new"] == 100

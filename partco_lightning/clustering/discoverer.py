@@ -23,7 +23,9 @@ Clusterer = Literal["plain", "semi_supervised", "balanced", "refined"]
 
 MOST_CLASSES = 100_000
 _WIDEST = 16_384
+_MARK_UNLABELLED = "Mark a row without a label as -1 among integers, or as None among names."
 _TEMPERATURE = 0.1
+_SCALES = (1e-8, 1e12)  # beyond which squares leave float32
 
 
 class Assignment(NamedTuple):
@@ -90,6 +92,9 @@ class Discoverer(ClusterMixin, BaseEstimator):
         """
         points = self._as_points(X, fitting=True)
         known, ids = _encoded(y, len(points))
+        wants_new = isinstance(self.num_classes, int) and self.num_classes > len(known)
+        if wants_new and (ids >= 0).all():
+            raise PartCoError(f"Every row has a label, so no class can be new. {_MARK_UNLABELLED}")
         labels = torch.from_numpy(ids).to(points.device)
         found = self.find_centres(points, labels).assign(points)
         self.classes_ = _with_new(known, self.num_classes_)
@@ -180,9 +185,13 @@ class Discoverer(ClusterMixin, BaseEstimator):
         try:
             checked = validate_data(self, features, reset=fitting, dtype=np.float32, order="C")
         except ValueError as error:
+            cause = str(error).partition("\nDiscoverer does not accept")[0]
             raise PartCoError(
-                f"The features must be finite numbers of shape (images, dim). {error}"
+                f"The features must be finite numbers of shape (images, dim). {cause}"
             ) from error
+        largest = max(float(checked.max()), -float(checked.min()))
+        if largest and not _SCALES[0] <= largest <= _SCALES[1]:
+            raise PartCoError(f"The features reach {largest:.1g}. Scale them to about 1.")
         return torch.tensor(checked, device=device)
 
 
@@ -196,14 +205,17 @@ def _encoded(labels: Any, count: int) -> tuple[list[Any], np.ndarray]:
         )
     rows = [row for row, label in enumerate(labels) if not is_unknown(label)]
     known, places = numbered([labels[row] for row in rows], "labels")
-    if "-1" in known or (known and not isinstance(known[0], str) and known[0] < 0):
-        raise PartCoError(
-            f"The labels hold {'-1' if '-1' in known else known[0]!r}. Mark a row without a label "
-            "as -1 among integers, or as None among names."
-        )
+    misfits = [label for label in known if _looks_missing(label)]
+    if misfits:
+        raise PartCoError(f"The labels hold {misfits[0]!r}. {_MARK_UNLABELLED}")
     ids = np.full(count, -1)
     ids[rows] = places
     return known, ids
+
+
+def _looks_missing(label: Any) -> bool:
+    """NumPy turns -1 and NaN into text, in an array of names."""
+    return label in ("-1", "nan") if isinstance(label, str) else label < 0
 
 
 def _with_new(known: list[Any], num_classes: int) -> np.ndarray:

@@ -53,6 +53,8 @@ class MapsById:
 
 
 def _in_folder(folder: Path, dataset: Any, order: Order) -> dict[Any, Path]:
+    if not folder.is_dir():
+        raise PartCoError(f"There is no folder {folder.absolute()} of part maps. Check the path.")
     pngs = _pngs_by_image(folder, order)
     if not pngs:
         raise PartCoError(

@@ -23,14 +23,21 @@ class Calls(List[Any]):
 
 
 def first_view_logits(
-    output: Any, reader: LogitsReader | None, sighting: Sighting, labels: Tensor, check: bool
+    output: Any,
+    reader: LogitsReader | None,
+    sighting: Sighting,
+    labels: Tensor,
+    token_dim: int,
+    check: bool,
 ) -> Tensor:
     """(images, K). To `check` their values waits for a GPU, so the first step alone does it."""
     if isinstance(output, Calls):
         output = output[min(sighting.passes_before, len(output) - 1)]
     images = len(labels)
     logits = _picked(output, reader)
-    fault = _wrong_shape(logits, images) or (check and _wrong_values(logits, labels))
+    fault = _wrong_shape(logits, images)
+    if check and not fault:
+        fault = _wrong_values(logits, labels) or _raw_features(logits, token_dim)
     if fault:
         raise PartCoError(f"The logits {fault}. {_remedy(output, labels)}")
     if check:
@@ -73,6 +80,12 @@ def _wrong_values(logits: Tensor, labels: Tensor) -> str | None:
         return f"are {shape} with rows of length 1, so they are features or prototypes"
     if bool((values >= 0).all()) and len(values) > 2 and _all_one(values.sum(dim=1)):
         return f"are {shape} with rows that sum to 1, so they are probabilities"
+    return None
+
+
+def _raw_features(logits: Tensor, token_dim: int) -> str | None:
+    if logits.shape[1] == token_dim and float(logits.detach().abs().max()) > 1 + _ROUNDING:
+        return f"are {describe(logits)}, as wide as the ViT and no cosines, so they are features"
     return None
 
 

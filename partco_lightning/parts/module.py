@@ -54,6 +54,7 @@ class PartCo(nn.Module):
         with own_random_stream(self._seed):
             head = PaperHead if self.options.recipe == "paper" else ReleaseHead
             self.head = head(source.dim, self.options.dim).to(trainable[0])
+        self._first_weights: Tensor | None = self._some_weights()
 
     def forward(self, batch: Any, logits: Any = None, progress: float = 1.0) -> Tensor:
         """The weighted part loss of the global batch.
@@ -64,6 +65,8 @@ class PartCo(nn.Module):
                 `read_logits` finds them. Without them only the supervised term applies.
             progress: Epochs done, as a share of the run. It drives the recipe's schedule.
         """
+        if not 0 <= progress <= 1:
+            warn("PartCo's progress is outside 0 to 1. Give epoch / epochs, a share of the run.")
         try:
             loss = self._loss(read_batch(batch, self.options.read_batch), logits, progress)
             return self.options.weight * loss
@@ -71,8 +74,15 @@ class PartCo(nn.Module):
             self._mapper.source.release()
 
     def end_epoch(self) -> None:
-        """Warn if no step since the last call found a positive pair."""
+        """Warn if no step since the last call found a positive pair, or the head did not train."""
         pairs, self._pairs = self._pairs, None
+        if pairs and self.options.weight and self._first_weights is not None:
+            if torch.equal(self._first_weights, self._some_weights()):
+                warn(
+                    "The part head has not changed in this epoch. Give it to your optimiser: "
+                    "optimizer.add_param_group({'params': partco.parameters()})."
+                )
+            self._first_weights = None
         if pairs is not None and pairs == 0:
             warn(
                 "The part loss found no positive pair in this epoch, so it taught nothing. A batch "
@@ -96,6 +106,10 @@ class PartCo(nn.Module):
         self._seed, self._steps = state["seed"], state["steps"]
         self._mapper.load(state)
 
+    def _some_weights(self) -> Tensor:
+        *_, last = self.head.parameters()
+        return last.detach().cpu().float().clone()
+
     def _loss(self, batch: FirstViewBatch, logits: Any, progress: float) -> Tensor:
         options, source = self.options, self._mapper.source
         device = next(self.parameters()).device
@@ -103,7 +117,7 @@ class PartCo(nn.Module):
         if logits is not None:
             first_step = not self._introduced
             logits = first_view_logits(
-                logits, options.read_logits, sighting, batch.labels, check=first_step
+                logits, options.read_logits, sighting, batch.labels, source.dim, check=first_step
             )
         guesses = (
             logits is not None

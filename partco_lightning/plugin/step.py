@@ -23,8 +23,9 @@ def logged_part_loss(partco: PartCo, module: Any, batch: Any, logits: Any) -> Te
         mapper.use_stored(parts)
     altered = [is_overridden(hook, owner) for hook in _ALTERING_HOOKS for owner in (module, data)]
     mapper.loader, mapper.loader_yields_batches = trainer.train_dataloader, not any(altered)
+    partco._first_weights = None  # both shells see to it that an optimiser has the head
     try:
-        loss = partco(batch, logits, _progress(trainer))
+        loss = partco(batch, logits, min(_progress(trainer), 1))
     finally:
         mapper.loader = None  # or it would be copied and pickled with the module
     # Not in the progress bar, which would wait for a GPU at every step to read it.

@@ -112,3 +112,17 @@ def test_confidence_ranks_right_above_wrong():
 def test_bad_input(options, features, labels, message):
     with pytest.raises(PartCoError, match=message):
         Discoverer(**options).fit(features, labels)
+
+
+@pytest.mark.parametrize(
+    ("scale", "labels", "message"),
+    [
+        (1e30, [0, -1, -1, -1], "Scale them"),
+        (1e-20, [0, -1, -1, -1], "Scale them"),
+        (1, np.array(["fox", np.nan, np.nan, np.nan]), "hold 'nan'"),
+        (1, np.array([0, -1, -1, -1]).astype(np.uint8), "Every row has a label"),
+    ],
+)
+def test_what_numpy_has_garbled_is_refused(scale, labels, message):
+    with pytest.raises(PartCoError, match=message):
+        Discoverer(3).fit(scale * np.eye(4), labels)

@@ -39,6 +39,8 @@ def train(like, **options):
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
+    if partco:
+        partco.end_epoch()
     return own, parts, student
 
 
@@ -162,3 +164,19 @@ def test_without_faiss_torch_finds_the_parts_unless_faiss_was_asked_for(monkeypa
     assert first_loss() == first_loss(kmeans="torch")
     with pytest.raises(PartCoError, match="not installed"):
         first_loss(kmeans="faiss")
+
+
+def test_the_backbones_features_are_not_taken_for_logits():
+    student, loader = make_student(), make_loader()
+    partco, batch = PartCo(student[0], loader), next(iter(loader))
+    with pytest.raises(PartCoError, match="so they are features"):
+        partco(batch, student[0](torch.cat(batch[0])))
+
+
+named(progress, message)def test_an_epochs_number_and_a_head_without_an_optimiser_are_named(progress, message):
+    student, loader = make_student(), make_loader()
+    partco, batch = PartCo(student[0], loader), next(iter(loader))
+    with pytest.warns(PartCoWarning, match="epoch / epochs"):
+        partco(batch, student(torch.cat(batch[0])), progress=3)
+    with pytest.warns(PartCoWarning, match="head has not changed"):
+        partco.end_epoch()
