@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from partco_lightning.backbones.matching import sketch
 from partco_lightning.features.passes import BatchPlan
 from partco_lightning.features.pixels import ViewReader
-from partco_lightning.features.views import MIRROR
+from partco_lightning.features.views import CENTRE, MIRROR, ZOOM, View
 from partco_lightning.parts.stored import mirrored_where
 
 
@@ -69,17 +69,20 @@ class TwoViews(Dataset[Any]):
     reader: ViewReader
     labels: np.ndarray
     part_maps: Tensor | None = None
+    zoomed: View = CENTRE
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, plan: BatchPlan) -> Batch:
-        images = self.reader.read(plan.rows, *plan.views)
+        first, second = plan.views
+        second = [self.zoomed if view == ZOOM else view for view in second]
+        images = self.reader.read(plan.rows, first, second)
         ids = torch.tensor(plan.rows, dtype=torch.long)
         labels = torch.from_numpy(self.labels[plan.rows])
         batch = Batch(images, labels, ids, first_row=plan.first_row)
         if self.part_maps is not None:
-            mirrored = torch.tensor([view == MIRROR for view in plan.views[0]])
+            mirrored = torch.tensor([view == MIRROR for view in first])
             batch.part_maps = mirrored_where(self.part_maps[ids], mirrored)
             are_pixels = images.ndim == 5
             batch.sketches = sketch(images[0]) if are_pixels else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import platformdirs
 import torch
@@ -20,11 +20,13 @@ from partco_lightning.datasets.load import DATASETS, Split, load_table, with_hol
 from partco_lightning.datasets.split import SplitRule
 from partco_lightning.datasets.table import Table
 from partco_lightning.distributed import world_size
-from partco_lightning.errors import PartCoError, require_choice, require_range
+from partco_lightning.errors import PartCoError, SettingError, require_choice, require_range
 from partco_lightning.features.feed import ImageFeed
-from partco_lightning.features.part_maps import DenseFeatures, build_part_maps
+from partco_lightning.features.part_maps import DenseFeatures
+from partco_lightning.features.part_source import PartSource
 from partco_lightning.features.pixels import PixelReader
-from partco_lightning.features.views import CENTRE, Renderer, View
+from partco_lightning.features.views import CENTRE, WHOLE, Renderer, View
+from partco_lightning.features.zoom import Zoom, ZoomRule
 from partco_lightning.hardware import Processor, default_workers
 from partco_lightning.parts.options import PartRequest
 from partco_lightning.parts.stored import PartMaps
@@ -80,6 +82,11 @@ class GCDDataModule(LightningDataModule):
             seed changes none of them.
         imbalance: Make the training images long-tailed, with this ratio of the largest class to
             the smallest.
+        zoom: `object` adds a square around each image's object to the training views, and sorts
+            by it instead of the centre crop. `centre` is its control: a centred square of the
+            same mean size.
+        part_image_size: Label the parts in images of this side, such as 448, and then reduce the
+            maps to the model's grid.
     """
 
     def __init__(
@@ -108,15 +115,20 @@ class GCDDataModule(LightningDataModule):
         labelled_share: float = 0.5,
         split_seed: int = 0,
         imbalance: float | None = None,
+        zoom: Zoom = "none",
+        part_image_size: int | None = None,
     ) -> None:
         super().__init__()
         require_choice("dataset", dataset, DATASETS)
         require_choice("first_view", first_view, ("whole", "crop"))
+        require_choice("zoom", zoom, get_args(Zoom))
         require_range("batch_size", batch_size, 2)
         require_range("num_workers", num_workers or 0, 0)
         require_range("cached_views", cached_views, 0, 1000)
         require_range("holdout", holdout or 0, 0)
         require_range("image_size", image_size, 16, 4096)
+        if part_image_size is not None:
+            require_range("part_image_size", part_image_size, image_size, 2048)
         other_parts = [given for given in (part_maps, part_backbone, part_features) if given]
         if len(other_parts) > 1 or (other_parts and first_view == "crop"):
             raise PartCoError(
@@ -129,13 +141,15 @@ class GCDDataModule(LightningDataModule):
         self.cached_views, self.cache_budget_gb = cached_views, cache_budget_gb
         self.tokens_on_device = tokens_on_device
         self.first_view, self.image_size, self.holdout = first_view, image_size, holdout
+        self.zoom = zoom
         self.parts: PartMaps | None = None
         self._rule = SplitRule(old_classes, num_old_classes, labelled_share, split_seed, imbalance)
         self._labels_file, self._png_folder = _path(labels), _path(part_maps)
-        self._part_backbone, self._part_features = part_backbone, part_features
+        self._part_source = PartSource(part_backbone, part_features, part_image_size)
         self._normalisation = normalisation and _checked(*normalisation)
         self._tables: dict[Split, Table] = {}
         self._feeds: dict[Split, ImageFeed] = {}
+        self._zoomed: dict[Split, tuple[ZoomRule, View]] = {}
         self._served: tuple[nn.Module, Processor] | None = None
         self._given_parts: PartMaps | None = None
         self._may_cache = self._trains = False
@@ -186,26 +200,33 @@ class GCDDataModule(LightningDataModule):
         feed = self.feed()
         seed = run_seed() if self.seed is None else self.seed
         crops = self.cached_views if feed.cache else 0
-        plans = HalfLabelledBatches(feed.table, self.batch_size, self.first_view, crops, seed)
+        answer_view = self.answer_view()
+        zooms = answer_view != CENTRE
+        size = self.batch_size
+        plans = HalfLabelledBatches(feed.table, size, self.first_view, crops, seed, zooms)
         if self.trainer is not None:
             plans.resume(*_position(self.trainer))
         views = training_views(self.first_view, crops) if self._trains else []
+        if self._trains and zooms:
+            views.append(answer_view)
         if self._trains and self.tokens_on_device:
             feed.hold_on_device(self.views)
         maps = self.parts.maps if self.parts and self.first_view == "whole" else None
-        return feed.loader(TwoViews(feed.reader(views), feed.table.labels, maps), plans)
+        batches = TwoViews(feed.reader(views), feed.table.labels, maps, answer_view)
+        return feed.loader(batches, plans)
 
     def val_dataloader(self) -> DataLoader[Any]:
         table = self.table()
-        return self.feed().one_pass(table.unlabelled, table.truth)
+        return self.feed().one_pass(table.unlabelled, table.truth, self.answer_view())
 
     def test_dataloader(self) -> DataLoader[Any]:
         table = self.table("test")
-        return self.feed("test").one_pass(table.unlabelled, table.truth)
+        return self.feed("test").one_pass(table.unlabelled, table.truth, self.answer_view("test"))
 
     def predict_dataloader(self) -> DataLoader[Any]:
         table = self.table("predict")
-        return self.feed("predict").one_pass(table.unlabelled, table.labels)
+        view = self.answer_view("predict")
+        return self.feed("predict").one_pass(table.unlabelled, table.labels, view)
 
     def table(self, split: Split = "train") -> Table:
         """The images of a split, read and checked once."""
@@ -219,31 +240,39 @@ class GCDDataModule(LightningDataModule):
         """What serves a split to the model: pixels or, to our hosts, cached tokens."""
         if split not in self._feeds:
             self._feeds[split] = self._new_feed(split)
+            self._try_cache(split)
         return self._feeds[split]
+
+    def answer_view(self, split: Split = "train") -> View:
+        """The view by which the model sorts: the centre crop, or that of its `zoom_rule`."""
+        model, _ = self._served or _served_by(self.trainer)
+        if self.zoom != "none" and not hasattr(model, "zoom_rule"):
+            raise SettingError("zoom", "serves only subclasses of Host. Leave it out.")
+        rule = getattr(model, "zoom_rule", None)
+        if rule is None:
+            return CENTRE
+        feed = self.feed(split)
+        if split not in self._zoomed or self._zoomed[split][0] is not rule:
+            self._zoomed[split] = rule, rule.view(feed, model.backbone, self.cache_dir / "boxes")
+        return self._zoomed[split][1]
 
     def build_parts(self, request: PartRequest) -> PartMaps:
         """Maps of the whole training images: imported, found in the cache, or built now."""
         feed, table = self.feed(), self.table()
         request.backbone.to(feed.processor.device)
         features = DenseFeatures.of_request(request, feed)
-        grid = features.grid()
         if self._png_folder is not None:
             names = png_names(self.dataset, table, request.order)
-            return read_png_maps(self._png_folder, names, grid)
-        if self._part_backbone is not None:
-            other = Backbone(self._part_backbone, 0).to(feed.processor.device)
-            pixels = PixelReader(table, Renderer(grid[0] * other.patch_size, other.mean, other.std))
-            features = DenseFeatures(other, other.dense, pixels, feed.processor)
-        if self._part_features is not None:
-            pixels = PixelReader(table, Renderer(self.image_size))
-            features = DenseFeatures.of_function(self._part_features, pixels, feed.processor)
-        return build_part_maps(features, grid, request.settings, self.cache_dir)
+            return read_png_maps(self._png_folder, names, features.grid())
+        return self._part_source.maps(features, request.settings, self.cache_dir)
 
     @property
     def views(self) -> list[View]:
         """The views that the present stage caches."""
-        trained_on = training_views(self.first_view, self.cached_views) if self._trains else []
-        return [*trained_on, CENTRE]
+        return [*self._views_trained_on(), self.answer_view()]
+
+    def _views_trained_on(self) -> list[View]:
+        return training_views(self.first_view, self.cached_views) if self._trains else []
 
     def _new_feed(self, split: Split) -> ImageFeed:
         model, processor = self._served or _served_by(self.trainer)
@@ -260,12 +289,25 @@ class GCDDataModule(LightningDataModule):
             ranks = self.trainer.num_devices if self.trainer else 1
             workers = default_workers(processor.device, ranks)
         pixels = PixelReader(self.table(split), Renderer(self.image_size, *normalisation))
-        feed = ImageFeed(pixels, processor, self.batch_size, workers)
-        takes_tokens = getattr(model, "accepts_tokens", False)
-        if isinstance(backbone, Backbone) and takes_tokens and self.cached_views:
-            budget = self.cache_budget_gb if self._may_cache else None
-            feed.try_cache(self.cache_dir / "tokens", backbone, self.views, budget)
-        return feed
+        return ImageFeed(pixels, processor, self.batch_size, workers)
+
+    def _try_cache(self, split: Split) -> None:
+        model, _ = self._served or _served_by(self.trainer)
+        backbone, takes_tokens = (
+            getattr(model, "backbone", None),
+            getattr(model, "accepts_tokens", 0),
+        )
+        if not (isinstance(backbone, Backbone) and takes_tokens and self.cached_views):
+            return
+        feed, folder = self._feeds[split], self.cache_dir / "tokens"
+        if not self._may_cache:
+            feed.try_cache(folder, backbone, [self.answer_view(split)], None)
+            return
+        # A zoomed view takes the centre crop's place, and its boxes come from the whole images.
+        views = [*self._views_trained_on(), CENTRE]
+        if self.zoom != "none" and WHOLE not in views:
+            views.append(WHOLE)
+        feed.try_cache(folder, backbone, views, self.cache_budget_gb)
 
     def _check_batch_size(self, images: int) -> None:
         size, ranks = self.batch_size, world_size()

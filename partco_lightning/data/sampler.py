@@ -7,12 +7,13 @@ import numpy as np
 
 from partco_lightning.datasets.table import Table
 from partco_lightning.features.passes import BatchPlan, PlanSampler
-from partco_lightning.features.views import MIRROR, WHOLE, View
+from partco_lightning.features.views import MIRROR, WHOLE, ZOOM, View
 from partco_lightning.runtime import derive_seed
 
 FirstView = Literal["whole", "crop"]
 
 _ALL_CROPS = 2**62
+_ZOOMED_SHARE = 0.5
 
 
 def training_views(first_view: FirstView, crops: int) -> list[View]:
@@ -29,11 +30,18 @@ class HalfLabelledBatches(PlanSampler):
     """An epoch draws as many images as there are, with replacement, half of them labelled.
 
     Every rank draws the same global batch and takes its own stretch of it. `crops` is 0 for a
-    stream of fresh ones.
+    stream of fresh ones. If it `zooms`, that view replaces half of the second views, and the rest
+    of each batch is as it would be without.
     """
 
     def __init__(
-        self, table: Table, batch_size: int, first_view: FirstView, crops: int, seed: int
+        self,
+        table: Table,
+        batch_size: int,
+        first_view: FirstView,
+        crops: int,
+        seed: int,
+        zooms: bool = False,
     ) -> None:
         super().__init__(table)
         self.order = table.by_content()
@@ -42,7 +50,7 @@ class HalfLabelledBatches(PlanSampler):
         self.cumulative = np.cumsum(weights / weights.sum())[:-1]
         self.batch_size, self.first_view, self.seed = batch_size, first_view, seed
         self.crops = _enough(crops, first_view) or _ALL_CROPS
-        self.resume_at = (0, 0)
+        self.zooms, self.resume_at = zooms, (0, 0)
 
     def resume(self, epoch: int, batches_done: int) -> None:
         """Go on from a checkpoint. Workers start drawing before Lightning calls `set_epoch`."""
@@ -67,6 +75,9 @@ class HalfLabelledBatches(PlanSampler):
         else:
             other_crops = (crops + rng.integers(1, self.crops, size=size)) % self.crops
             first = [View("crop", number) for number in other_crops.tolist()]
+        if self.zooms:
+            for place in np.flatnonzero(rng.random(size) < _ZOOMED_SHARE):
+                second[place] = ZOOM
         start = size * self.rank // self.num_replicas
         own = slice(start, size * (self.rank + 1) // self.num_replicas)
         return BatchPlan(rows[own].tolist(), (first[own], second[own]), start)

@@ -18,9 +18,11 @@ from partco_lightning.datasets.images import ImageSource, in_rgb
 from partco_lightning.datasets.scan import scan
 from partco_lightning.datasets.table import Table
 from partco_lightning.errors import PartCoError, require_choice, require_range
+from partco_lightning.features.feed import ImageFeed
 from partco_lightning.features.pixels import PixelReader
-from partco_lightning.features.store import Store
-from partco_lightning.features.views import Boxes, Renderer, View
+from partco_lightning.features.store import SHARD_IMAGES, Store
+from partco_lightning.features.views import CENTRE, Boxes, Renderer, View
+from partco_lightning.features.zoom import ZoomRule
 from partco_lightning.files import fingerprint
 from partco_lightning.hardware import Processor
 from partco_lightning.runtime import evaluating
@@ -33,6 +35,7 @@ class ImageModel(NamedTuple):
     backbone: Backbone
     image_size: int
     identity: Any
+    zoom_rule: ZoomRule | None = None
 
 
 class BackboneEmbedder:
@@ -62,7 +65,8 @@ class BackboneEmbedder:
             require_range("image_size", image_size, 16, 4096)
         self._view, self._processor = View(view), Processor.choose(device, precision)
         self._cache_dir = Path(cache_dir or platformdirs.user_cache_path("partco")).expanduser()
-        self._module, backbone, usual_size, identity = self._load(str(source))
+        self._module, backbone, usual_size, identity, self._zoom_rule = self._load(str(source))
+        self._backbone = backbone
         size = image_size or usual_size
         backbone.grid(size, size)
         self._renderer = Renderer(size, backbone.mean, backbone.std)
@@ -84,6 +88,10 @@ class BackboneEmbedder:
         if not len(table):
             size = self._renderer.size
             return self._embed(torch.zeros(1, size, size, 3, dtype=torch.uint8))[:0].cpu().numpy()
+
+        if view == CENTRE and self._zoom_rule is not None:
+            feed = ImageFeed(pixels, self._processor, SHARD_IMAGES, workers=0)
+            view = self._zoom_rule.view(feed, self._backbone, self._cache_dir / "boxes")
 
         def compute(rows: list[int]) -> Tensor:
             return self._embed(pixels.pictures(rows, [view] * len(rows))[0])

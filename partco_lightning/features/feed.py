@@ -107,9 +107,12 @@ class ImageFeed:
             own = [embed(images.to(self.processor.device)).float() for images, _, _ in batches]
         return gather(torch.cat(own))[torch.from_numpy(np.argsort(order))]
 
-    def has_stored(self, row: int) -> bool:
-        """Whether the answer for that row rests on cached tokens of its file as it was."""
-        return self.cache is not None and self.cache.store(CENTRE).is_saved(self.table.keys[row])
+    def stored_rows(self, view: View) -> set[int]:
+        """The rows of which that view is cached, as their file was when it was scanned."""
+        if self.cache is None:
+            return set()
+        store, keys = self.cache.store(view), view.store_keys(self.table.keys)
+        return {row for row, key in enumerate(keys) if store.is_saved(key)}
 
 
 def _unchanged(batch: Any) -> Any:

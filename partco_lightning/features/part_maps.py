@@ -35,6 +35,7 @@ class DenseFeatures:
         weights: The module whose weights `dense` uses.
         feed: Where `dense` accepts cached tokens, the feed that has them.
         identity: What else tells these features from others.
+        attention: Where there is one, gives the class token's attention for the same input.
     """
 
     weights: nn.Module
@@ -43,6 +44,7 @@ class DenseFeatures:
     processor: Processor
     feed: ImageFeed | None = None
     identity: str = ""
+    attention: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
     def of_request(cls, request: PartRequest, feed: ImageFeed) -> "DenseFeatures":
@@ -57,7 +59,7 @@ class DenseFeatures:
             return backbone.dense(rounded if rounded.isfinite().all() else tokens)
 
         identity = fingerprint(backbone.architecture)
-        return cls(backbone, dense, feed.pixels, feed.processor, feed, identity)
+        return cls(backbone, dense, feed.pixels, feed.processor, feed, identity, backbone.attention)
 
     @classmethod
     def of_function(
@@ -86,10 +88,7 @@ class DenseFeatures:
 
     def compute(self, rows: Sequence[int]) -> Tensor:
         """(len(rows), grid rows, grid columns, dim)."""
-        reader = self.pixels if self.feed is None else self.feed.reader([WHOLE])
-        images = reader.read(rows, [WHOLE] * len(rows))[0].to(self.processor.device)
-        with evaluating(self.weights), self.processor.autocast():
-            features = self.dense(images)
+        features = self._apply(self.dense, rows)
         if not isinstance(features, Tensor) or features.ndim != 4 or len(features) != len(rows):
             raise PartCoError(
                 "Patch features must be a tensor of shape (images, rows, columns, dim), but "
@@ -109,6 +108,18 @@ class DenseFeatures:
                 tokens = resized.movedim(1, 3)
             pieces.append(then(tokens))
         return torch.cat(pieces)
+
+    def attention_of(self, rows: Sequence[int]) -> Tensor | None:
+        """(len(rows), heads, grid rows, grid columns)."""
+        if self.attention is None:
+            return None
+        return torch.cat([self._apply(self.attention, [row]) for row in rows])
+
+    def _apply(self, function: Callable[[Tensor], Tensor], rows: Sequence[int]) -> Tensor:
+        reader = self.pixels if self.feed is None else self.feed.reader([WHOLE])
+        images = reader.read(rows, [WHOLE] * len(rows))[0].to(self.processor.device)
+        with evaluating(self.weights), self.processor.autocast():
+            return function(images)
 
 
 def build_part_maps(
@@ -137,7 +148,7 @@ def _labeller(
     chosen = choose_sample(torch.from_numpy(table.labels[order]))
     sample = order[chosen.tolist()].tolist()
     sample_keys = [table.keys[row] for row in sample]
-    name = fingerprint(features.fingerprint(), grid, asdict(settings), sample_keys)
+    name = fingerprint(features.fingerprint(), grid, settings.identity(), sample_keys)
     path = folder / f"{name}.safetensors"
     if not path.exists():
         features.cache_tokens()
@@ -145,7 +156,10 @@ def _labeller(
         state = load_tensors(path)
         if state is None:
             tokens = features.on_grid(sample, grid, lambda tokens: tokens)
-            state = Labeller.fit(tokens, settings).state()
+            attention = (
+                features.attention_of(sample) if settings.foreground == "attention" else None
+            )
+            state = Labeller.fit(tokens, settings, attention).state()
             if features.pixels.lost.isdisjoint(sample):
                 save_tensors(path, state)
     return name, Labeller(**state)

@@ -72,6 +72,7 @@ class View(NamedTuple):
 
 
 WHOLE, MIRROR, CENTRE = View("whole"), View("mirror"), View("centre")
+ZOOM = View("zoom")  # stands for a run's own boxes, in the plan of a batch
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,9 @@ from partco_lightning.data.accuracy import GCDAccuracy
 from partco_lightning.data.datamodule import GCDDataModule
 from partco_lightning.distributed import from_rank_zero, gather_views
 from partco_lightning.errors import PartCoError, SettingError, require_choice, require_range
-from partco_lightning.features.views import CENTRE, View
+from partco_lightning.features.views import View
+from partco_lightning.features.zoom import ZoomRule
+from partco_lightning.features.zoom_choice import choose_zoom
 from partco_lightning.hardware import Processor
 from partco_lightning.methods import optimising, registry
 from partco_lightning.methods.divergence import Diverged, DivergenceWatch
@@ -110,6 +112,7 @@ class Host(LightningModule):
         if self.clustering is not None:
             require_choice("clustering", self.clustering, get_args(Clusterer))
         self.count_estimate: Estimate | None = None
+        self.zoom_rule: ZoomRule | None = None
         self._record: ModelRecord | None = None
         self._data: GCDDataModule | None = None
         self._awaits_checkpoint = False
@@ -189,9 +192,12 @@ class Host(LightningModule):
         self.log("loss", loss.detach(), on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
         return loss
 
-    def features(self, view: View = CENTRE) -> Tensor:
-        """Unit features of every training image, (images, dim), in the table's order."""
-        feed = self.data.feed()
+    def features(self, view: View | None = None) -> Tensor:
+        """Unit features of every training image, (images, dim), in the table's order.
+
+        By default of the view by which images are sorted.
+        """
+        feed, view = self.data.feed(), view or self.data.answer_view()
         self.to(feed.processor.device)
         has_heads = self._record is not None
         with evaluating(self):
@@ -212,12 +218,17 @@ class Host(LightningModule):
         features, labels = self._by_content(self.features())
         return from_rank_zero(lambda: Discoverer(counting=estimator).count(features, labels))
 
+    def choose_zoom(self) -> None:
+        data = self.data
+        self.zoom_rule = choose_zoom(data.zoom, data.feed(), self.backbone)
+
     def build_for_data(self) -> None:
         """Find K, and create the heads."""
         table, start = self.data.table(), self.settings.init_from
         earlier = None if start is None else EarlierRun.read(start)
         if earlier is not None:
             self.start_from(earlier)
+        self.choose_zoom()
         count, estimator = self._count_classes(earlier)
         if count < len(table.known):
             raise SettingError(
@@ -298,6 +309,8 @@ class Host(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.record.store(checkpoint)
+        if self.zoom_rule is not None:
+            self.zoom_rule.store(checkpoint)
         if self.count_estimate is not None:
             checkpoint[_SAVED_ESTIMATE] = self.count_estimate.scores
 
@@ -308,6 +321,7 @@ class Host(LightningModule):
             close_finished_epoch(checkpoint)
         else:
             self._keep(Backbone(record.architecture, self.settings.trainable_blocks))
+        self.zoom_rule = ZoomRule.of(checkpoint)
         self._build(record)
         load_strictly(self, checkpoint["state_dict"], "the checkpoint")
 

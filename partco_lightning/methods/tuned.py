@@ -8,7 +8,7 @@ from torch import Tensor
 from partco_lightning.data.batches import Batch
 from partco_lightning.distributed import from_rank_zero, gather_views
 from partco_lightning.errors import PartCoError
-from partco_lightning.features.views import CENTRE, View
+from partco_lightning.features.views import View
 from partco_lightning.methods import losses
 from partco_lightning.methods.heads import unit
 from partco_lightning.methods.pseudo_labels import batch_shares, find_pseudo_labels
@@ -29,8 +29,8 @@ class Tuned(SimGCD):
     learns the labels alone. The images are then clustered a few times, and it learns those clusters
     and their sizes, where SimGCD assumes classes of one size.
 
-    The last centres are found on the mean of the cached views, and an image is sorted by its centre
-    crop alone.
+    The last centres are found on the mean of the cached views, and an image is sorted by one view
+    alone: its centre crop, or the zoomed one.
 
     Args:
         backbone_lr_scale: The backbone's rate, as a share of `lr`.
@@ -99,17 +99,17 @@ class Tuned(SimGCD):
         (self._round, self._clusters), self._targets = checkpoint.get(_SAVED, (0, None)), None
 
     def to_cluster(self) -> tuple[Tensor, Tensor]:
-        return self._mean_of(self.data.views if self.global_step else [CENTRE])
+        return self._mean_of(self.data.views if self.global_step else [self.data.answer_view()])
 
     def _mean_of(self, views: list[View]) -> tuple[Tensor, Tensor]:
         """Features and visible labels. Without a cache, further views would cost too much."""
-        views = views if self.data.feed().cache else [CENTRE]
+        views = views if self.data.feed().cache else [self.data.answer_view()]
         features = torch.stack([self.features(view) for view in views])
         return self._by_content(features.mean(dim=0))
 
     @torch.no_grad()
     def _cluster(self) -> Tensor:
-        points, labels = self._mean_of([self.data.views[0], CENTRE])
+        points, labels = self._mean_of([self.data.views[0], self.data.answer_view()])
         beliefs = self.prototypes(points[:, : self.backbone.dim]).argmax(dim=1)
         count, seed = self.record.num_classes, run_seed() + self._round
         return from_rank_zero(lambda: find_pseudo_labels(points, labels, beliefs, count, seed))

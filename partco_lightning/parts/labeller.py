@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
-from typing import Literal
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal, Union
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from partco_lightning.errors import PartCoError, warn
-from partco_lightning.kmeans.lloyd import kmeans
+from partco_lightning.kmeans.lloyd import Clustering, kmeans
 from partco_lightning.kmeans.with_faiss import faiss_kmeans
+from partco_lightning.parts.foreground import (
+    HalfSpace,
+    by_attention,
+    by_first_component,
+    principal_axes,
+)
 from partco_lightning.runtime import full_precision
 
 Order = Literal["first", "second", "both"]
 KMeansLibrary = Literal["faiss", "torch"]
+Foreground = Literal["component", "attention"]
+PartCount = Union[int, Literal["auto", "fine"]]
 
-_LEAST_COSINE = 0.8
+MOST_GIVEN_PARTS = 24  # so that their sub-parts can be numbered in a byte
 _MOST_PARTS = 10
+_FINE_SCATTER = 1 / 6
 _MOST_POINTS = 20_000
 _SAMPLE_SIZES = (24, 256)
 
@@ -28,6 +37,13 @@ _SAMPLE_SIZES = (24, 256)
 class LabellerSettings:
     foreground_threshold: float = 0.6
     kmeans: KMeansLibrary = "faiss"
+    num_parts: PartCount = "auto"
+    foreground: Foreground = "component"
+
+    def identity(self) -> dict[str, Any]:
+        """For the cache's names, in which the first release had only the first two settings."""
+        unsaid = {"num_parts": "auto", "foreground": "component"}
+        return {name: value for name, value in asdict(self).items() if value != unsaid.get(name)}
 
 
 @dataclass
@@ -52,17 +68,22 @@ class Labeller:
     parents: Tensor
 
     @classmethod
-    def fit(cls, tokens: Tensor, settings: LabellerSettings) -> Labeller:
-        """Fit on the final patch tokens of a sample, (images, rows, columns, dim)."""
+    def fit(
+        cls, tokens: Tensor, settings: LabellerSettings, attention: Tensor | None = None
+    ) -> Labeller:
+        """Fit on the final patch tokens of a sample, (images, rows, columns, dim).
+
+        `attention` is the class token's, (images, heads, rows, columns).
+        """
         with full_precision(tokens):
             tokens = tokens.float()
-            direction, cutoff = _foreground(tokens, settings.foreground_threshold)
+            direction, cutoff = _foreground(tokens, attention, settings)
             foreground = tokens[tokens @ direction > cutoff]
             _check_share(len(foreground), tokens[..., 0].numel())
             generator = torch.Generator().manual_seed(0)
             sample = torch.randperm(len(foreground), generator=generator)[:_MOST_POINTS]
             foreground = foreground[sample.to(tokens.device)]
-            mean, axes, centres, parts = _split(foreground, settings.kmeans)
+            mean, axes, centres, parts = _split(foreground, settings.kmeans, settings.num_parts)
             inner = [_split(foreground[parts == p], settings.kmeans) for p in range(len(centres))]
         sub_means, sub_axes, sub_centres, _ = zip(*inner)
         parents = [part for part, found in enumerate(sub_centres) for _ in found]
@@ -116,30 +137,15 @@ def choose_sample(labels: Tensor) -> Tensor:
     return torch.tensor(one_each + others[: max(0, fewest - len(one_each))])
 
 
-def principal_axes(points: Tensor, count: int) -> Tensor:
-    """The leading principal components of `points`, (dim, count). Their signs are arbitrary."""
-    centred = points - points.mean(dim=0)
-    _, vectors = torch.linalg.eigh((centred.T @ centred).cpu().double())
-    return vectors[:, -count:].flip(1).to(points)
-
-
-def _foreground(tokens: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
-    """Threshold the centred first component, scaled to [0, 1] over the sample.
-
-    Read literally (uncentred, unscaled) the paper's threshold leaves no foreground.
-
-    Objects lie away from the border, so the component should point from the mean token to the mean
-    of the images' middles. Where it does not, it tells backgrounds apart, such as water from
-    leaves, and that difference of means stands in for it.
-    """
-    direction = principal_axes(tokens.flatten(0, 2), 1)[:, 0]
-    if margin := min(2, (min(tokens.shape[1:3]) - 1) // 2):
-        middle = tokens[:, margin:-margin, margin:-margin]
-        inwards = F.normalize(middle.mean(dim=(0, 1, 2)) - tokens.mean(dim=(0, 1, 2)), dim=0)
-        cosine = direction @ inwards
-        direction = direction * cosine.sign() if cosine.abs() >= _LEAST_COSINE else inwards
-    scores = tokens @ direction
-    return direction, scores.min() + threshold * (scores.max() - scores.min())
+def _foreground(tokens: Tensor, attention: Tensor | None, settings: LabellerSettings) -> HalfSpace:
+    if settings.foreground == "component":
+        return by_first_component(tokens, settings.foreground_threshold)
+    if attention is None:
+        raise PartCoError(
+            "The foreground 'attention' needs one of our backbones and GCDDataModule, whose maps "
+            "come from that backbone. Choose the foreground 'component'."
+        )
+    return by_attention(tokens, attention.float(), settings.foreground_threshold)
 
 
 def _check_share(foreground: int, patches: int) -> None:
@@ -157,18 +163,38 @@ def _project(tokens: Tensor, mean: Tensor, axes: Tensor) -> Tensor:
     return F.normalize((tokens - mean) @ axes, dim=1)
 
 
-def _split(tokens: Tensor, library: KMeansLibrary) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Mean, axes, centres and each token's part, at the k with far-apart, even clusters."""
+def _split(
+    tokens: Tensor, library: KMeansLibrary, count: PartCount = "auto"
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Mean, axes, centres and each token's part."""
     mean, axes = tokens.mean(dim=0), principal_axes(tokens, 3)
     points = _project(tokens, mean, axes)
-    best, centres = 0.0, points[:1]
-    for k in range(2, min(_MOST_PARTS, len(points)) + 1):
-        found = faiss_kmeans(points, k) if library == "faiss" else kmeans(points, k)
-        sizes = torch.bincount(found.clusters, minlength=k)
-        separation = torch.pdist(found.centres.cpu()).min()
-        evenness = (sizes.min() / sizes.max()).cpu()
-        score = float(separation * evenness)
-        if score > best:
-            largest_first = sizes.sort(dim=0, descending=True, stable=True).indices
-            best, centres = score, found.centres[largest_first]
+    counts = [count] if isinstance(count, int) else range(2, min(_MOST_PARTS, len(points)) + 1)
+    cluster = faiss_kmeans if library == "faiss" else kmeans
+    tried = [cluster(points, k) for k in counts]
+    if count == "auto":
+        tried = [found for found in tried if _distinctness(found) > 0]
+    centres = points[:1]
+    if tried:
+        found = _first_fine(tried) if count == "fine" else max(tried, key=_distinctness)
+        largest_first = _sizes(found).sort(dim=0, descending=True, stable=True).indices
+        centres = found.centres[largest_first]
     return mean, axes, centres, torch.cdist(points, centres).argmin(dim=1)
+
+
+def _distinctness(found: Clustering) -> float:
+    """The paper's score, which is high for far-apart clusters of even size."""
+    sizes = _sizes(found)
+    separation = torch.pdist(found.centres.cpu()).min()
+    evenness = (sizes.min() / sizes.max()).cpu()
+    return float(separation * evenness)
+
+
+def _first_fine(tried: list[Clustering]) -> Clustering:
+    """The fewest parts in which little of the points' scatter is left."""
+    fine = [found for found in tried if found.inertia <= _FINE_SCATTER * len(found.clusters)]
+    return fine[0] if fine else tried[-1]
+
+
+def _sizes(found: Clustering) -> Tensor:
+    return torch.bincount(found.clusters, minlength=len(found.centres))

@@ -10,9 +10,15 @@ from torch import Tensor, nn
 from partco_lightning.backbones.foreign.called import CalledViT, TokenFunction
 from partco_lightning.backbones.foreign.hooked import HookedViT
 from partco_lightning.backbones.seam import PatchFunction, PatchSource, unwrapped
-from partco_lightning.errors import PartCoError, require_choice, require_range
+from partco_lightning.errors import PartCoError, require_choice, require_integer, require_range
 from partco_lightning.kmeans.with_faiss import faiss_is_safe, has_faiss
-from partco_lightning.parts.labeller import LabellerSettings, Order
+from partco_lightning.parts.labeller import (
+    MOST_GIVEN_PARTS,
+    Foreground,
+    LabellerSettings,
+    Order,
+    PartCount,
+)
 from partco_lightning.parts.logits import LogitsReader
 from partco_lightning.parts.reading import BatchReader
 from partco_lightning.parts.recipes import Recipe
@@ -41,6 +47,9 @@ class Options:
         patch_tokens: For a ViT that is not recognised: maps `(vit, pixels)` to its patch tokens,
             (images, rows, columns, dim).
         token_dim: With `patch_tokens`, their width, if it is not that of the last LayerNorm.
+        num_parts: How many parts to find. `auto` is the paper's rule, and `fine` gives about seven.
+        foreground: `component` is the paper's first principal component. `attention` checks that
+            against the class token's attention, and finds small objects too.
     """
 
     weight: float = 1.0
@@ -55,6 +64,8 @@ class Options:
     maps: Any = None
     patch_tokens: TokenFunction | None = None
     token_dim: int | None = None
+    num_parts: PartCount = "auto"
+    foreground: Foreground = "component"
 
     def __post_init__(self) -> None:
         require_range("weight", self.weight, 0)
@@ -63,6 +74,11 @@ class Options:
         require_range("dim", self.dim, 2, 65_536)
         require_range("foreground_threshold", self.foreground_threshold, 0, 1)
         require_choice("kmeans", self.kmeans, ("auto", "faiss", "torch"))
+        require_choice("foreground", self.foreground, ("component", "attention"))
+        if isinstance(self.num_parts, str):
+            require_choice("num_parts", self.num_parts, ("auto", "fine"))
+        else:
+            require_integer("num_parts", self.num_parts, 2, MOST_GIVEN_PARTS)
         if self.kmeans == "faiss" and not has_faiss():
             raise PartCoError("kmeans is 'faiss', which is not installed. Choose torch or auto.")
         if self.maps is not None and self.order == "both":
@@ -72,7 +88,10 @@ class Options:
     def labeller(self) -> LabellerSettings:
         with_faiss = self.kmeans == "faiss" or (self.kmeans == "auto" and faiss_is_safe())
         return LabellerSettings(
-            float(self.foreground_threshold), "faiss" if with_faiss else "torch"
+            foreground_threshold=float(self.foreground_threshold),
+            kmeans="faiss" if with_faiss else "torch",
+            num_parts=self.num_parts if isinstance(self.num_parts, str) else int(self.num_parts),
+            foreground=self.foreground,
         )
 
     def open(self, vit: nn.Module) -> PatchSource:

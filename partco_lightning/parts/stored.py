@@ -8,6 +8,7 @@ from typing import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from partco_lightning.backbones.matching import FLIPS, likeness, sketch
@@ -16,6 +17,7 @@ from partco_lightning.parts.labeller import Labeller
 
 _LEAST_LIKENESS = 0.9
 _TIE = 1e-4
+_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,26 @@ class PartMaps:
             )
         numbered = torch.from_numpy(np.searchsorted(ids, stacked).astype(np.uint8))
         return cls(numbered[:, None].expand(-1, 2, -1, -1), (len(ids) - 1, len(ids) - 1))
+
+    def reduced_to(self, grid: tuple[int, int]) -> PartMaps:
+        """Each patch takes the part that covers most of it, and that part's commonest sub-part."""
+        if self.maps.shape[2:] == grid:
+            return self
+        pieces = [_by_majority(some, grid) for some in self.maps.split(_AT_ONCE)]
+        return PartMaps(torch.cat(pieces), self.num_parts, self.labeller)
+
+
+def _by_majority(maps: Tensor, grid: tuple[int, int]) -> Tensor:
+    def cover(ids: Tensor) -> Tensor:
+        return F.adaptive_avg_pool2d(F.one_hot(ids).movedim(3, 1).float(), grid)
+
+    parts, sub_parts = maps.long().unbind(dim=1)
+    parents = parts.new_zeros(int(sub_parts.max()) + 1)
+    parents[sub_parts.flatten()] = parts.flatten()
+    part = cover(parts).argmax(dim=1)
+    is_its_own = parents[:, None, None] == part[:, None]
+    sub_part = (cover(sub_parts) * is_its_own).argmax(dim=1)
+    return torch.stack([part, sub_part], dim=1).to(torch.uint8)
 
 
 def read_png(path: Path) -> np.ndarray:

@@ -32,9 +32,7 @@ class PartCoCallback(Callback):
         backbone: Name of the submodule that is the ViT. It may be dotted, like `net.0`.
         logits: Name of the submodule whose output is the cosine logits, or holds them. Without it
             only the supervised term applies.
-        **options: `weight`, `recipe`, `order`, `dim`, `unsupervised`, `foreground_threshold`,
-            `kmeans`, `read_batch`, `read_logits`, `maps`, `patch_tokens` and `token_dim`, described
-            in docs/plugin.md.
+        **options: `weight`, `recipe`, `order` and the others in docs/plugin.md.
     """
 
     def __init__(self, backbone: str = "backbone", logits: str | None = None, **options: Any):

@@ -18,7 +18,7 @@ class Embedder(BackboneEmbedder):
     Args:
         source: A timm ViT's name, a Hugging Face DINOv2's name, or a local folder with either.
             Or a run's folder, or a checkpoint of one.
-        view: `centre` is the centre crop that runs sort by, and `whole` the squeezed image.
+        view: `centre` is the centre crop, or the run's own zoom. `whole` is the squeezed image.
         image_size: Side of a view in pixels. By default 224, or a run's own.
         device: By default a GPU, if there is one.
         precision: `32-true`, `bf16-mixed` or `16-mixed`.
@@ -37,7 +37,8 @@ class Embedder(BackboneEmbedder):
         host = saved_host(checkpoint)
         host.on_load_checkpoint(checkpoint)
         identity = (record.host, record.architecture, repr(dict(host.hparams)))
-        return ImageModel(_SortingSpace(host), host.backbone, record.image_size, identity)
+        module = _SortingSpace(host)
+        return ImageModel(module, host.backbone, record.image_size, identity, host.zoom_rule)
 
 
 class _SortingSpace(nn.Module):

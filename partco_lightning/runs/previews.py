@@ -22,6 +22,7 @@ def write_parts(host: Host, options: Options, folder: Path, as_pngs: bool) -> No
     if names is not None:
         maps = parts.maps[:, int(options.order == "second")]
         write_png_maps(folder / "partco_labels", names, maps)
+        say(f"The PNG maps of the {options.order} order are in {folder / 'partco_labels'}.")
     foreground = (parts.maps[:, 0] > 0).float().mean()
     say(
         f"Found {parts.num_parts[0]} parts and {parts.num_parts[1]} sub-parts, on "
@@ -30,6 +31,8 @@ def write_parts(host: Host, options: Options, folder: Path, as_pngs: bool) -> No
 
 
 def write_estimate(host: Host, folder: Path) -> None:
+    if host.zoom_rule is None:
+        host.choose_zoom()
     estimate = host.estimate(host.settings.estimator)
     content = {**vars(estimate), "format": _ESTIMATE_FORMAT}
     write_whole(folder / "k.json", json.dumps(content, indent=2) + "\n")

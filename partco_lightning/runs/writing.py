@@ -90,7 +90,7 @@ def write_results(
         raise PartCoError("The model's features are not finite, so its training had diverged.")
     history, feed = history or HistoryKeeper(), host.data.feed(split)
     outcome = Outcome(feed.table, host.record, found, history.curves, history.latest)
-    outcome = _without_changed_files(outcome, feed)
+    outcome = _without_changed_files(outcome, feed.stored_rows(host.data.answer_view(split)))
     if split != "predict":  # new photographs may well be of one class
         outcome = replace(outcome, warnings=signs_of_collapse(outcome))
     write_config(folder, config, feed.table.split_hash())
@@ -107,11 +107,11 @@ def write_results(
     _tell(outcome, feed, folder, report)
 
 
-def _without_changed_files(outcome: Outcome, feed: ImageFeed) -> Outcome:
+def _without_changed_files(outcome: Outcome, cached_rows: set[int]) -> Outcome:
     """A file that changed during the run is listed. Its answer stands if its tokens were cached."""
     table, unseen, skipped = outcome.table, [], {}
     for row, change in changed_since_scan(table).items():
-        if feed.has_stored(row):
+        if row in cached_rows:
             skipped[table.paths[row]] = f"{change}; its results are of the file as it was"
         else:
             skipped[table.paths[row]] = change

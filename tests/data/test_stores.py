@@ -172,3 +172,13 @@ def test_parts_from_a_function_or_another_backbone(photos, vit, tmp_path):
     other = write_vit(tmp_path / "other", seed=1)
     borrowed = prepared(photos, vit, part_backbone=other).parts.maps
     assert torch.equal(borrowed, prepared(photos, other).parts.maps)
+
+
+def test_parts_are_labelled_in_larger_images_and_reduced(photos, vit):
+    larger = prepared(photos, vit, {"num_parts": 3}, image_size=96, cached_views=0).parts
+    reduced = prepared(photos, vit, {"num_parts": 3}, part_image_size=96).parts
+    blocks = larger.maps[:, 0].unflatten(1, (8, 3)).unflatten(3, (8, 3)).movedim(2, 3).flatten(3)
+    assert reduced.num_parts[0] == 3
+    assert torch.equal(reduced.maps[:, 0], blocks.mode(dim=3).values)
+    with pytest.raises(PartCoError, match="multiple of the patch size, 4"):
+        prepared(photos, vit, part_image_size=50)
