@@ -1,6 +1,7 @@
 """The heads that the hosts put on the class token."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +13,15 @@ BOTTLENECK = 256
 
 
 class Projector(nn.Sequential):
-    """DINO's MLP, dim -> 2048 -> 2048 -> 256. Its output is normalised."""
+    """DINO's MLP, with three layers dim -> 2048 -> 2048 -> 256. Its output is normalised."""
 
-    def __init__(self, dim: int) -> None:
-        first, second = nn.Linear(dim, 2048), nn.Linear(2048, 2048)
-        last = nn.Linear(2048, BOTTLENECK)
-        super().__init__(first, nn.GELU(), second, nn.GELU(), last)
-        for layer in (first, second, last):
+    def __init__(self, dim: int, layers: int = 3) -> None:
+        widths = [dim, *[2048] * (layers - 1), BOTTLENECK]
+        first, *others = (nn.Linear(*pair) for pair in pairwise(widths))
+        super().__init__(first)
+        for layer in others:
+            self.extend([nn.GELU(), layer])
+        for layer in (first, *others):
             nn.init.trunc_normal_(layer.weight, std=0.02)
             nn.init.zeros_(layer.bias)
 

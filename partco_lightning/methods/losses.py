@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-STUDENT_TEMPERATURE = 0.1
+from partco_lightning.parts.recipes import STUDENT_TEMPERATURE
+
 SUPERVISED_TEMPERATURE = 0.07
 _EXCLUDED = -1e4  # far below any logit, and finite, so that an empty row gives no NaN
 
@@ -40,9 +41,14 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return total / (labels >= 0).sum().clamp_min(1)
 
 
+def ramp(epoch: int, epochs: float) -> float:
+    """From 0 in the first of those epochs to 1 in the last, and 1 after it."""
+    return min(1.0, epoch / max(epochs - 1, 1))
+
+
 def teacher_temperature(epoch: int, warmup_epochs: float) -> float:
     """From 0.07 in the first epoch to 0.04 in the last one of the warm-up."""
-    return 0.07 - 0.03 * min(1.0, epoch / max(warmup_epochs - 1, 1))
+    return 0.07 - 0.03 * ramp(epoch, warmup_epochs)
 
 
 def distillation(logits: Tensor, temperature: float) -> Tensor:

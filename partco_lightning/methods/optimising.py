@@ -1,12 +1,14 @@
 """The optimiser and the schedule that the published hosts share."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 _MOMENTUM = 0.9
+_ADAM_DECAYS, _ADAM_EPSILON = (0.9, 0.999), 1e-8
 
 
 def grouped_parameters(model: nn.Module, settings: Any, decay_biases: bool) -> list[dict[str, Any]]:
@@ -27,6 +29,38 @@ def sgd(groups: list[dict[str, Any]], fused: bool) -> torch.optim.SGD:
     optimiser = torch.optim.SGD(groups, momentum=_MOMENTUM, fused=fused)
     optimiser.register_step_pre_hook(_start_momentum_at_zero)
     return optimiser
+
+
+class SGDWithAdam(torch.optim.SGD):
+    """SGD, but for the parameters `by_adam`, which Adam moves at a constant rate, without decay.
+
+    With two optimisers Lightning would need manual optimisation, which `PartCoCallback` refuses.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], by_adam: list[Tensor], adam_lr: float) -> None:
+        super().__init__(groups, momentum=_MOMENTUM)
+        self.by_adam, self.adam_lr = by_adam, adam_lr
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else closure()
+        for parameter in self.by_adam:
+            if parameter.grad is not None:
+                self._adam_step(parameter, parameter.grad)
+                parameter.grad = None  # so that SGD leaves it alone
+        super().step()
+        return loss
+
+    @torch.no_grad()
+    def _adam_step(self, parameter: Tensor, gradient: Tensor) -> None:
+        state = self.state[parameter]
+        state["steps"] = state.get("steps", 0) + 1
+        moments = []
+        for power, decay in enumerate(_ADAM_DECAYS, start=1):
+            running = state.setdefault(f"moment_{power}", torch.zeros_like(parameter))
+            running.lerp_(gradient**power, 1 - decay)
+            moments.append(running / (1 - decay ** state["steps"]))
+        mean, mean_square = moments
+        parameter -= self.adam_lr * mean / (mean_square.sqrt() + _ADAM_EPSILON)
 
 
 def cosine_scale(progress: float, final: float) -> float:

@@ -22,7 +22,7 @@ class SimGCD(Host):
         teacher_warmup: The share of the run in which the teacher cools from 0.07 to 0.04.
     """
 
-    classifier = "prototypes"
+    classifier: str | None = "prototypes"
 
     def __init__(self, entropy_weight: float = 1.0, teacher_warmup: float = 0.15, **kwargs: Any):
         super().__init__(**kwargs)
@@ -38,13 +38,18 @@ class SimGCD(Host):
     def objective(self, features: Tensor, batch: Batch) -> Tensor:
         """The loss of the global batch, from this rank's features of both views."""
         z, logits = gather_views(self.projector(features)), gather_views(self.prototypes(features))
-        labels = gather_views(batch.labels.repeat(2))
+        return self.simgcd_loss(z, logits, gather_views(batch.labels.repeat(2)), batch)
+
+    def simgcd_loss(
+        self, z: Tensor, logits: Tensor, labels: Tensor, batch: Batch, plus: Tensor | float = 0.0
+    ) -> Tensor:
+        """Of the global batch. `plus` joins both shares, so it is added whole, and logged."""
         with full_precision(z):
             similarity = z @ z.T
             unsupervised = losses.info_nce(similarity) + self.self_teaching(logits, batch)
             contrast = losses.supervised_contrastive(similarity, labels)
             supervised = contrast + losses.cross_entropy(logits, labels)
-            return self.mix(unsupervised, supervised)
+            return self.mix(unsupervised + plus, supervised + plus)
 
     def self_teaching(self, logits: Tensor, batch: Batch, prior: Tensor | None = None) -> Tensor:
         """What the classifier learns without labels. `prior` is the share of each class."""

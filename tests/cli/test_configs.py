@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import yaml
 
+from partco_lightning import methods
 from partco_lightning.cli import CONFIGS
 from partco_lightning.datasets.benchmarks import BENCHMARKS
 from tests.support import miniatures
@@ -21,6 +22,11 @@ HOSTS = {
     "sptnet": "SPTNet",
     "frozen": "Frozen",
     "tuned": "Tuned",
+    "protogcd": "ProtoGCD",
+    "debgcd": "DebGCD",
+    "hyp-simgcd": "HypSimGCD",
+    "legogcd": "LegoGCD",
+    "cms": "CMS",
 }
 pytestmark = pytest.mark.filterwarnings("ignore:The part loss found no positive pair")
 
@@ -30,7 +36,9 @@ def fit(vit, root, dataset, overlay, *more):
     if overlay.endswith("sptnet"):
         partco("fit", "--config", dataset, *flags, "--partco.weight", 0, "--out", "start")
         flags += ["--model.init_from", "start/last.ckpt"]
-    if overlay.endswith(("gcd", "selex")):
+    if overlay == "debgcd":
+        flags += ["--model.detector_layers", 2]
+    if overlay == "gcd" or overlay.endswith("selex"):
         flags += ["--model.head_width", 64]
     partco("fit", "--config", f"{dataset}.yaml", "--config", overlay, *flags, *more, "--out", "run")
 
@@ -50,7 +58,9 @@ def true_class(dataset, path):
 
 
 def test_the_tests_below_cover_every_config():
-    assert {name for name in NAMES if "-" not in name} == {*BENCHMARKS, *HOSTS, "demo"}
+    for_one_dataset = {f"{dataset}-{overlay}" for dataset in BENCHMARKS for overlay in HOSTS}
+    assert set(NAMES) - for_one_dataset == {*BENCHMARKS, *HOSTS, "demo"}
+    assert {*HOSTS.values(), "Host"} == set(methods.__all__)
 
 
 @pytest.mark.parametrize("name", [n for n in NAMES if n.partition("-")[0] in BENCHMARKS])

@@ -1,6 +1,8 @@
 """Our hosts, trained for a few steps."""
 
+import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,19 +11,12 @@ import torch.nn.functional as F
 from lightning import Callback, seed_everything
 
 from partco_lightning import PartCoCallback
-from partco_lightning.methods import GCD, Frozen, SelEx, SimGCD, SPTNet, Tuned, losses
+from partco_lightning.methods import CMS, Frozen, SimGCD, SPTNet, losses
 from partco_lightning.parts import recipes
+from partco_lightning.runs.writing import predict_training_images
 from tests.support import miniatures
+from tests.support.hosts import HOSTS, part_loss, small_host
 from tests.support.making import make_data, make_trainer, same_weights
-
-HOSTS = {
-    SimGCD: {},
-    GCD: {"head_width": 64},
-    SelEx: {"head_width": 64},
-    SPTNet: {"stage_steps": 2, "prompt_warmup_steps": 1},
-    Frozen: {},
-    Tuned: {},
-}
 
 
 @pytest.fixture(scope="module")
@@ -31,14 +26,13 @@ def simgcd(vit, cub, tmp_path_factory):
     return folder / "a"
 
 
-def fit(host, data, *callbacks, seed=0, **options):
+def fit(host, data, *callbacks, seed=0, ckpt_path=None, **options):
     seed_everything(seed, verbose=False)
-    parts = PartCoCallback("backbone", "prototypes" if isinstance(host, SimGCD) else None)
     if isinstance(host, Frozen):
         trainer = make_trainer(max_epochs=0)
     else:
-        trainer = make_trainer(parts, *callbacks, **options)
-    trainer.fit(host, datamodule=data)
+        trainer = make_trainer(part_loss(host), *callbacks, **options)
+    trainer.fit(host, datamodule=data, ckpt_path=ckpt_path)
     return trainer
 
 
@@ -60,23 +54,56 @@ def reordered(table):
     return replace(table, labels=table.labels[rows], truth=table.truth[rows], **lists)
 
 
-@pytest.mark.parametrize("kind", HOSTS)
-def test_hidden_labels_and_row_order_change_no_weight(kind, vit, cub, simgcd):
-    def weights(change):
-        host = kind(backbone=vit, init_from=simgcd if kind is SPTNet else None, **HOSTS[kind])
-        fit(host, changed(cub, change))
-        return host.state_dict()
-
-    assert same_weights(weights(lambda table: table), weights(lambda t: reordered(scrambled(t))))
+def outcome(host):
+    """Every weight and buffer, and the cluster of each image."""
+    clusters = predict_training_images(host).clusters[host.data.table().by_content()]
+    return {**host.state_dict(), "clusters": clusters}
 
 
-@pytest.mark.parametrize("estimator", ["auto", "gcd", "cipr"])
-def test_estimates_read_no_hidden_label(estimator, vit, tmp_path):
+class SaveWithinAnEpoch(Callback):
+    def __init__(self, path):
+        self.path = path
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 4:
+            trainer.save_checkpoint(self.path)
+
+
+@pytest.fixture(scope="module", params=HOSTS, ids=lambda kind: kind.__name__)
+def unbroken(request, vit, cub, simgcd, tmp_path_factory):
+    """Two epochs of three steps, and a way to run them again."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    saved = folder / "within.ckpt"
+
+    def train(change, *callbacks, **options):
+        host, data = small_host(request.param, vit, simgcd), changed(cub, change, cache_dir=folder)
+        fit(host, data, *callbacks, limit_val_batches=0, **options)
+        return outcome(host)
+
+    expected = train(lambda table: table, SaveWithinAnEpoch(saved))
+    yield SimpleNamespace(kind=request.param, outcome=expected, saved=saved, again=train)
+    shutil.rmtree(folder)
+
+
+def test_hidden_labels_and_row_order_change_no_weight(unbroken):
+    assert same_weights(unbroken.outcome, unbroken.again(lambda t: reordered(scrambled(t))))
+
+
+def test_a_run_resumed_within_an_epoch_ends_the_same(unbroken):
+    """Frozen has no step to resume from, and starts again."""
+    saved = None if unbroken.kind is Frozen else unbroken.saved
+    assert same_weights(unbroken.outcome, unbroken.again(reordered, ckpt_path=saved))
+
+
+@pytest.mark.parametrize(
+    ("kind", "estimator"), [(Frozen, "auto"), (Frozen, "gcd"), (Frozen, "cipr"), (CMS, "auto")]
+)
+def test_estimates_read_no_hidden_label(kind, estimator, vit, tmp_path):
     old = (0, 5, 7, 9, 11, 12, 15, 17, 18, 19)
     root = miniatures.cub(tmp_path, (*old, 1, 2), each=10, tests=0)
-    hosts = [Frozen(backbone=vit, num_classes="auto", estimator=estimator) for _ in range(2)]
+    hosts = [kind(backbone=vit, num_classes="auto", estimator=estimator) for _ in range(2)]
     for host, change in zip(hosts, (lambda table: table, scrambled), strict=True):
-        fit(host, changed(root, change))
+        make_trainer(max_epochs=0).fit(host, datamodule=changed(root, change))
     assert hosts[0].count_estimate == hosts[1].count_estimate
     assert len(hosts[0].count_estimate.scores) > 1
 

@@ -13,8 +13,10 @@ from examples import existing
 from partco_lightning import PartCoCallback
 from partco_lightning.distributed import rank
 from partco_lightning.features.tokens import TokenCache
-from partco_lightning.methods import GCD, SelEx, SimGCD, Tuned
+from partco_lightning.methods import Frozen, SimGCD
+from partco_lightning.runs.writing import predict_training_images
 from tests.support.commands import partco, small
+from tests.support.hosts import HOSTS, part_loss, small_host
 from tests.support.making import make_data, make_trainer
 
 RANKS, VIT, CUB, PHOTOS, OUT = int(sys.argv[1]), *sys.argv[2:]
@@ -37,8 +39,8 @@ class Watch(Callback):
         self.seen["losses"].append(loss.item())
 
     def on_before_optimizer_step(self, trainer, host, optimiser):
-        gradients = [p.grad.flatten() for group in optimiser.param_groups for p in group["params"]]
-        self.seen.setdefault("gradients", torch.cat(gradients))
+        trained = [p for group in optimiser.param_groups for p in group["params"]]
+        self.seen.setdefault("gradients", torch.cat([p.grad.flatten() for p in trained]))
 
     def on_train_end(self, trainer, host):
         head = trainer.callbacks[0].partco.head
@@ -48,11 +50,13 @@ class Watch(Callback):
 
 def fit(host, data, recipe="release", ckpt_path=None, save=None, **options):
     seed_everything(0)
-    logits = {SimGCD: "prototypes", Tuned: "prototypes", existing.SimGCD: "head"}.get(type(host))
-    watch = Watch()
-    trainer = make_trainer(
-        PartCoCallback("backbone", logits, recipe=recipe), watch, **DEVICES, **options
+    is_foreign, watch = isinstance(host, existing.SimGCD), Watch()
+    parts = (
+        PartCoCallback("backbone", "head", recipe=recipe)
+        if is_foreign
+        else part_loss(host, recipe=recipe)
     )
+    trainer = make_trainer(parts, watch, **DEVICES, **options)
     trainer.fit(host, data, ckpt_path=ckpt_path)
     if save:
         trainer.save_checkpoint(save)
@@ -61,6 +65,18 @@ def fit(host, data, recipe="release", ckpt_path=None, save=None, **options):
 
 def cub(cache="cache", **options):
     return make_data(CUB, "cub", cache_dir=Path(OUT, cache), **options)
+
+
+def every_host(start):
+    """Two epochs of two steps. SPTNet starts from the checkpoint `start`."""
+    seen = {}
+    for kind in HOSTS:
+        host = small_host(kind, VIT, start)
+        if kind is Frozen:
+            make_trainer(max_epochs=0, **DEVICES).fit(host, cub())
+        run = {} if kind is Frozen else fit(host, cub(), limit_train_batches=2, limit_val_batches=0)
+        seen[kind.__name__] = {**run, "clusters": predict_training_images(host).clusters}
+    return seen
 
 
 def slow_build():
@@ -93,9 +109,7 @@ def main():
     seen = {
         "release": fit(SimGCD(backbone=VIT), cub(), max_epochs=4),
         "paper": fit(SimGCD(backbone=VIT), cub(), "paper"),
-        "gcd": fit(GCD(backbone=VIT, head_width=64), cub()),
-        "selex": fit(SelEx(backbone=VIT, head_width=64), cub()),
-        "tuned": fit(Tuned(backbone=VIT), cub()),
+        **every_host(Path(OUT).parent / "1" / "fit" / "last.ckpt"),
     }
     if RANKS == 2:
         fit(SimGCD(backbone=VIT), cub(), max_epochs=4, max_steps=6, save=half)

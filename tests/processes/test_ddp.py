@@ -5,10 +5,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import adjusted_rand_score
 
 from tests.support import miniatures
 from tests.support.commands import finish, free_port, metrics, partco, rows, small, start
+from tests.support.hosts import HOSTS
 from tests.support.making import photo, save
+
+NAMES = [kind.__name__ for kind in HOSTS]
+TRAINED = [name for name in NAMES if name != "Frozen"]
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +38,7 @@ def seen(out):
     return [torch.load(out / f"{name}.pt") for name in ("1/rank0", "2/rank0", "2/rank1")]
 
 
-@pytest.mark.parametrize("run", ["release", "paper", "gcd", "tuned", "foreign"])
+@pytest.mark.parametrize("run", ["release", "paper", "foreign", *TRAINED])
 def test_the_part_head_trains_and_is_equal_on_both_ranks(seen, run):
     _, first, second = (rank.get(run) for rank in seen)
     assert not torch.equal(first["head"], first["first head"])
@@ -64,7 +69,7 @@ def test_the_ranks_together_draw_what_one_process_draws(seen):
     assert len(alone.unique(dim=0)) == 12
 
 
-@pytest.mark.parametrize("run", ["release", "paper", "gcd", "selex"])
+@pytest.mark.parametrize("run", ["release", "paper", *TRAINED])
 def test_losses_and_gradients_are_those_of_one_process(seen, run):
     alone = seen[0][run]
     for rank in seen[1:]:
@@ -72,8 +77,18 @@ def test_losses_and_gradients_are_those_of_one_process(seen, run):
         torch.testing.assert_close(rank[run]["gradients"], alone["gradients"], atol=1e-5, rtol=0)
 
 
-def test_pseudo_labels_give_the_losses_of_one_process(seen):
-    assert seen[2]["tuned"]["losses"] == pytest.approx(seen[0]["tuned"]["losses"], abs=1e-3)
+@pytest.mark.parametrize("host", TRAINED)
+def test_two_ranks_train_as_one_process_does(seen, host):
+    alone, _, second = (rank[host] for rank in seen)
+    assert second["losses"] == pytest.approx(alone["losses"], abs=1e-3)
+    torch.testing.assert_close(second["weights"], alone["weights"], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("host", NAMES)
+def test_two_ranks_answer_as_one_process_does(seen, host):
+    alone, first, second = (rank[host]["clusters"] for rank in seen)
+    assert torch.equal(first, second)
+    assert adjusted_rand_score(alone, second) == 1
 
 
 @pytest.mark.parametrize("ranks", "123")
