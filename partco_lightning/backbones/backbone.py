@@ -9,9 +9,10 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.layers import to_2tuple
 from torch import Tensor, nn
 
+from partco_lightning.backbones.architecture import Architecture, build_vit
 from partco_lightning.backbones.attention import fusing_is_slow, is_plain, run_plain
 from partco_lightning.backbones.last_block import LastBlock, chunk_size
-from partco_lightning.backbones.loading import Architecture, build_vit, load_vit
+from partco_lightning.backbones.loading import load_vit
 from partco_lightning.backbones.source import BackboneSource, ForwardPass
 from partco_lightning.errors import PartCoError
 from partco_lightning.files import fingerprint
@@ -24,11 +25,12 @@ _CPU_TOKENS = 1100  # at once through a whole block, so that its activations fit
 class Backbone(nn.Module):
     """Maps pixels, or tokens cached by `prefix`, to the class token.
 
-    A ViT without a class token gives the mean of its patch tokens.
+    SigLIP from transformers or open_clip gives the output of its attention pooling instead, and
+    any other ViT without a class token the mean of its patch tokens.
 
     Args:
-        source: A timm name, a Hugging Face DINOv2 name or a local path. An `Architecture`
-            builds the model without weights, for a checkpoint to fill.
+        source: A Hugging Face or timm name, or a local path. An `Architecture` builds
+            the model without weights, for a checkpoint to fill.
         trainable_blocks: How many of the last blocks train. The final norm never does.
     """
 
@@ -53,7 +55,10 @@ class Backbone(nn.Module):
         statistics = getattr(self.vit, "pretrained_cfg", {})
         self.mean = tuple(statistics.get("mean", IMAGENET_DEFAULT_MEAN))
         self.std = tuple(statistics.get("std", IMAGENET_DEFAULT_STD))
-        self._shortcuts = is_plain(self.vit.blocks[-1]) and self.vit.cls_token is not None
+        # A SigLIP from timm gives the mean, as the runs and caches that were made with it expect.
+        self.pools_by_attention = "blueprint" in self.architecture and self.vit.global_pool == "map"
+        reads_class_token = self.vit.cls_token is not None and not self.pools_by_attention
+        self._shortcuts = is_plain(self.vit.blocks[-1]) and reads_class_token
         self.tap = nn.Identity()  # each training pass goes by here, for whoever has hooked it
 
     def forward(self, images: Tensor) -> Tensor:
@@ -73,6 +78,8 @@ class Backbone(nn.Module):
         if self._shortcuts:
             last = LastBlock(blocks[-1], tokens)
             pooled = self.vit.norm(last.class_token())
+        elif self.pools_by_attention:
+            pooled = self.vit.pool(self.vit.norm(tokens))
         elif self.vit.cls_token is not None:
             pooled = self.vit.norm(tokens[:, 0])
         else:

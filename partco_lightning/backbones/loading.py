@@ -1,143 +1,136 @@
 """From a name or a path to a ViT with strictly loaded weights."""
 
-import json
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
-import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
-from safetensors.torch import load_file
-from timm.models.eva import Eva
-from timm.models.vision_transformer import VisionTransformer
-from torch import Tensor, nn
 
-from partco_lightning.backbones.dinov2 import Dinov2, to_timm_names
+from partco_lightning.backbones import (
+    from_dino,
+    from_open_clip,
+    from_timm,
+    from_transformers,
+    transformers_names,
+)
+from partco_lightning.backbones.architecture import Architecture, build_vit
+from partco_lightning.backbones.repository import Folder, OnHub, Repository
+from partco_lightning.backbones.statistics import IMAGENET
+from partco_lightning.backbones.weights import (
+    Weights,
+    load_strictly,
+    read_others_weights,
+    read_weights,
+)
 from partco_lightning.errors import PartCoError
 
-Architecture = dict[str, Any]
-"""Plain values that rebuild a ViT: {"dinov2": config}, or {"timm": name, "arguments": ...}."""
+__all__ = ["Architecture", "load_strictly", "load_vit", "read_weights"]
 
-_CHOICES = (
-    "Use a timm ViT such as vit_base_patch16_224.dino, a Hugging Face DINOv2 such as "
-    "facebook/dinov2-small, or the path of a folder that holds either."
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_FILE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".safetensors")
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}")
+_OF_BAD_VALUES = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
 )
-_HUB_ERRORS = (EntryNotFoundError, HfHubHTTPError, HFValidationError, OSError)
+_CHOICES = (
+    "Use a ViT, DINO, DINOv2, DINOv3, CLIP or SigLIP from transformers, or a ViT from timm or "
+    "open_clip."
+)
 
 
-def build_vit(architecture: Architecture) -> Any:
-    """The ViT without its weights. Downloads nothing."""
-    if "dinov2" in architecture:
-        return Dinov2(architecture["dinov2"])
-    name, arguments = architecture["timm"], architecture["arguments"]
-    with torch.device("meta"):
-        probe = timm.create_model(name, **arguments)
-    if not isinstance(probe, VisionTransformer | Eva):
-        raise PartCoError(f"{name} is not a plain ViT, so it has no patch tokens. {_CHOICES}")
-    return timm.create_model(name, **{**arguments, "dynamic_img_size": True})
+class _Saved(NamedTuple):
+    architecture: Architecture
+    weights: Weights
+    to_timm_names: Callable[[Weights, Any], Weights]
 
 
 def load_vit(source: str) -> tuple[Any, Architecture]:
     """The ViT that `source` names, and what a checkpoint needs to rebuild it."""
-    path = Path(source).expanduser()
-    if not path.exists() and timm.is_model(source.removeprefix("timm/")):
-        return _load_timm(source.removeprefix("timm/"))
-    folder = path.parent if path.is_file() else path
+    path = os.path.expanduser(source)  # noqa: PTH111 (Path's raises on an unknown user)
+    exists = os.path.exists(path)  # noqa: PTH110 (and on a name that is too long)
+    name = source.removeprefix("hf-hub:")
+    if not exists and timm.is_model(name.removeprefix("timm/")):
+        return from_timm.load_by_name(name.removeprefix("timm/"))
     try:
-        config = json.loads(_fetch(source, folder, "config.json").read_bytes())
-    except json.JSONDecodeError as error:
-        raise PartCoError(f"The config.json of {source} is damaged: {error}.") from error
-    architecture = _architecture(config, source)
-    vit = build_vit(architecture)
-    weights = read_weights(path if path.is_file() else _fetch(source, folder, "model.safetensors"))
-    if "dinov2" in architecture:
-        weights = to_timm_names(weights)
-    vit.reset_classifier(0)
-    classifier = ("head.", "head_dist.", "classifier.")
-    load_strictly(vit, {k: v for k, v in weights.items() if not k.startswith(classifier)}, source)
-    return vit, architecture
-
-
-def read_weights(path: Path) -> dict[str, Any]:
-    """Read a safetensors or torch file without running any code in it."""
-    try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except FileNotFoundError as error:
-        raise PartCoError(f"{path} does not exist. Check the path.") from error
-    except Exception as error:  # the unpickler fails in many ways on a file of another kind
+        saved = _read_path(Path(path)) if exists else _read_repository(_on_hub(name))
+        vit = build_vit(saved.architecture)
+        weights = saved.to_timm_names(saved.weights, vit)
+        load_strictly(vit, weights, source)
+    except PartCoError:
+        raise
+    except _OF_BAD_VALUES as error:
         raise PartCoError(
-            f"{path} is damaged, or holds more than tensors and plain values. Use another copy."
+            f"The config and weights of {source} do not describe a ViT ({type(error).__name__}: "
+            f"{error}). Use them as their library saved them."
         ) from error
+    return vit, saved.architecture
 
 
-def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
-    """Load every weight and nothing else, or name what does not fit."""
-    wanted = module.state_dict()
-    faults = {
-        "missing": [name for name in wanted if name not in weights],
-        "unexpected": [name for name in weights if name not in wanted],
-        "of another shape": [
-            f"{name} {tuple(weights[name].shape)}, not {tuple(tensor.shape)}"
-            for name, tensor in wanted.items()
-            if name in weights and weights[name].shape != tensor.shape
-        ],
-    }
-    found = [f"{len(names)} {kind} ({names[0]})" for kind, names in faults.items() if names]
-    if found:
-        raise PartCoError(
-            f"The weights in {source} do not match the model: {'; '.join(found)}. "
-            "Use weights saved from the same architecture."
-        )
-    module.load_state_dict(weights)
+def _on_hub(name: str) -> Repository:
+    """What cannot be a model's name there is refused without a request."""
+    if _HUB_NAME.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
+        return OnHub(name)
+    if "/" in name or "\\" in name or name.endswith(_FILE_SUFFIXES):
+        raise PartCoError(f"The backbone {name!r} does not exist. Check the path.")
+    raise PartCoError(
+        f"The backbone {name!r} is no path and no timm model, and a Hugging Face name has the "
+        f"form owner/model. {from_timm.suggestion(name)}"
+    )
 
 
-def _load_timm(name: str) -> tuple[Any, Architecture]:
-    architecture = {"timm": name, "arguments": {"num_classes": 0}}
-    try:
-        vit = build_vit(architecture)
-        pretrained = timm.create_model(name, pretrained=True, num_classes=0)
-    except (*_HUB_ERRORS, RuntimeError) as error:
-        raise PartCoError(
-            f"Cannot get pretrained weights for {name} ({type(error).__name__}). Check the name "
-            "and the connection, or give the path of a folder with the downloaded model."
-        ) from error
-    load_strictly(vit, pretrained.state_dict(), name)
-    return vit, architecture
+def _read_path(path: Path) -> _Saved:
+    if path.is_dir():
+        return _read_repository(Folder(str(path)))
+    folder, content = Folder(str(path.parent)), read_others_weights(path)
+    if _is_open_clips(content) and (config := folder.config(from_open_clip.CONFIG)):
+        return _Saved(from_open_clip.describe(config, path), content, from_open_clip.to_timm_names)
+    config = folder.config("config.json")
+    if config.get("model_type") in from_transformers.MODEL_TYPES:
+        return _described_by(config, folder, content)
+    weights = from_dino.vit_in(content, path)
+    if from_timm.is_timms(config):
+        return _described_by(config, folder, weights)
+    normalisation = from_transformers.published_normalisation(folder) or IMAGENET
+    architecture = from_dino.describe(weights, normalisation, path)
+    return _Saved(architecture, weights, from_dino.to_timm_names)
 
 
-def _fetch(source: str, folder: Path, name: str) -> Path:
-    if folder.is_dir():
-        if not (folder / name).is_file():
-            raise PartCoError(
-                f"{folder} has no {name}. A local backbone is a folder with config.json and "
-                "model.safetensors, as transformers' save_pretrained and timm's save_for_hf write."
-            )
-        return folder / name
-    try:
-        return Path(hf_hub_download(source, name))
-    except _HUB_ERRORS as error:
-        raise PartCoError(
-            f"The backbone {source!r} is no path or timm model, and Hugging Face did not serve it "
-            f"({type(error).__name__}). {_CHOICES}"
-        ) from error
+def _read_repository(files: Repository) -> _Saved:
+    """Some models are published for two libraries, and some have the weights for only one."""
+    config = files.config("config.json")
+    is_known = config.get("model_type") in from_transformers.MODEL_TYPES
+    is_known = is_known or from_timm.is_timms(config)
+    if is_known and (weights := files.weights(_WEIGHTS)) is not None:
+        return _described_by(config, files, weights)
+    if open_clip_config := files.config(from_open_clip.CONFIG):
+        architecture = from_open_clip.describe(open_clip_config, files)
+        weights = files.weights(from_open_clip.WEIGHTS)
+        if weights is None:
+            raise files.lacking(" or ".join(from_open_clip.WEIGHTS))
+        return _Saved(architecture, weights, from_open_clip.to_timm_names)
+    if is_known:
+        raise files.lacking(" or ".join(_WEIGHTS))
+    if not config:
+        raise files.lacking(f"config.json or {from_open_clip.CONFIG}")
+    kind = config.get("model_type") or config.get("architecture") or "unknown"
+    raise PartCoError(f"{files} holds a {kind!r} model. {_CHOICES}")
 
 
-def _architecture(config: dict[str, Any], source: str) -> Architecture:
-    if config.get("model_type") in ("dinov2", "dinov2_with_registers"):
-        return {"dinov2": config}
-    if not timm.is_model(config.get("architecture", "")):
-        raise PartCoError(
-            f"{source} holds a {config.get('model_type', 'unknown')!r} model. {_CHOICES}"
-        )
-    arguments = {**config.get("model_args", {}), "num_classes": 0}
-    if config.get("global_pool"):
-        arguments["global_pool"] = config["global_pool"]
-    statistics = config.get("pretrained_cfg", {})
-    arguments["pretrained_cfg_overlay"] = {
-        key: tuple(statistics[key]) for key in ("mean", "std") if key in statistics
-    }
-    return {"timm": config["architecture"], "arguments": arguments}
+def _described_by(config: dict[str, Any], files: Repository, weights: Weights) -> _Saved:
+    if config.get("model_type") in from_transformers.MODEL_TYPES:
+        architecture = from_transformers.describe(config, files)
+        return _Saved(architecture, weights, transformers_names.to_timm_names)
+    return _Saved(from_timm.describe(config, files), weights, from_timm.to_timm_names)
+
+
+def _is_open_clips(content: dict[str, Any]) -> bool:
+    names = content.get("state_dict", content)
+    return any(name.startswith(("visual.", "module.visual.")) for name in names)

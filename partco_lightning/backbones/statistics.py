@@ -1,10 +1,13 @@
 """The mean and deviation by which a ViT expects its pixels to be normalised."""
 
+import math
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from timm import data
 from torch import nn
+
+from partco_lightning.errors import PartCoError
 
 
 class Normalisation(NamedTuple):
@@ -13,8 +16,24 @@ class Normalisation(NamedTuple):
 
 
 IMAGENET = Normalisation(data.IMAGENET_DEFAULT_MEAN, data.IMAGENET_DEFAULT_STD)
-_CLIP = Normalisation(data.OPENAI_CLIP_MEAN, data.OPENAI_CLIP_STD)
-_SIGLIP = Normalisation(data.IMAGENET_INCEPTION_MEAN, data.IMAGENET_INCEPTION_STD)
+CLIP = Normalisation(data.OPENAI_CLIP_MEAN, data.OPENAI_CLIP_STD)
+HALVES = Normalisation(data.IMAGENET_INCEPTION_MEAN, data.IMAGENET_INCEPTION_STD)
+
+
+def checked(mean: Any, std: Any, source: object) -> Normalisation:
+    """From the values in a config, of which one may stand for all three channels."""
+    given = Normalisation(_per_channel(mean), _per_channel(std))
+    is_finite = all(map(math.isfinite, given.mean + given.std))
+    if not (len(given.mean) == len(given.std) == 3 and is_finite and min(given.std) > 0):
+        raise PartCoError(
+            f"{source} normalises pixels by the mean {mean} and the deviation {std}. Give three "
+            "numbers for each, and deviations above 0."
+        )
+    return given
+
+
+def _per_channel(values: Any) -> tuple[float, ...]:
+    return tuple(map(float, values if isinstance(values, list | tuple) else [values] * 3))
 
 
 def normalisation_of(model: nn.Module) -> Normalisation:
@@ -34,7 +53,7 @@ def _told_by(vit: Any) -> Normalisation | None:
     if "mean" in timm_config:
         return Normalisation(tuple(timm_config["mean"]), tuple(timm_config["std"]))
     if hasattr(vit, "ln_pre") and hasattr(vit, "class_embedding"):  # OpenAI's CLIP
-        return _CLIP
+        return CLIP
     if hasattr(getattr(vit, "config", None), "model_type"):
         return _of_transformers(vit.config)
     return None
@@ -51,5 +70,5 @@ def _of_transformers(config: Any) -> Normalisation | None:
     if "image_mean" in processor:
         return Normalisation(tuple(processor["image_mean"]), tuple(processor["image_std"]))
     if config.model_type.startswith("siglip"):
-        return _SIGLIP
-    return _CLIP if config.model_type.startswith("clip") else None
+        return HALVES
+    return CLIP if config.model_type.startswith("clip") else None
