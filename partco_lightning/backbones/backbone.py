@@ -29,8 +29,8 @@ class Backbone(nn.Module):
     any other ViT without a class token the mean of its patch tokens.
 
     Args:
-        source: A Hugging Face or timm name, or a local path. An `Architecture` builds
-            the model without weights, for a checkpoint to fill.
+        source: A Hugging Face or timm name, or a local path. An `Architecture` builds the model
+            without weights, for a checkpoint to fill.
         trainable_blocks: How many of the last blocks train. The final norm never does.
     """
 

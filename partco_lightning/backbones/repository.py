@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
     HfHubHTTPError,
-    LocalEntryNotFoundError,
     RepositoryNotFoundError,
 )
 
@@ -87,18 +87,15 @@ class OnHub(Repository):
         # A download would try each file again for half a minute. This asks once.
         try:
             get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_SECONDS_TO_ANSWER)
-        except EntryNotFoundError:
-            pass
         except Exception as error:  # whichever HTTP client this version of the library uses
-            self._refusal = error
+            self._refusal = None if _lacks_only_the_file(error) else error
 
     def find(self, file: str) -> Path | None:
         only_cached = self._refusal is not None
         try:
             return Path(hf_hub_download(self.name, file, local_files_only=only_cached))
         except (EntryNotFoundError, HfHubHTTPError, OSError) as error:
-            is_absent = isinstance(error, EntryNotFoundError)
-            if is_absent and (only_cached or not isinstance(error, LocalEntryNotFoundError)):
+            if only_cached or _lacks_only_the_file(error):
                 return None
             raise self._not_served(error) from error
 
@@ -116,10 +113,26 @@ class OnHub(Repository):
                 f"The backbone {self.name!r} is no path here, and no model on Hugging Face. Check "
                 "its spelling. For a private model, log in with `hf auth login`."
             )
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        status = _status(error)
         cause = f"HTTP {status}" if status else type(error).__name__
         return PartCoError(
             f"The backbone {self.name!r} is no path here, and Hugging Face did not serve it "
             f"({cause}). Check its spelling and the connection, or give the path of a folder with "
             "the downloaded model."
         )
+
+
+def _lacks_only_the_file(error: Exception) -> bool:
+    """By the status, since a mirror's answer may not say what it is that it lacks."""
+    is_not_found = _status(error) == HTTPStatus.NOT_FOUND
+    return is_not_found and not isinstance(error, RepositoryNotFoundError)
+
+
+def _status(error: BaseException | None) -> int | None:
+    """Of the answer that led to `error`, if there was one."""
+    while error is not None:
+        response = getattr(error, "response", None)
+        if response is not None:
+            return response.status_code
+        error = error.__cause__
+    return None

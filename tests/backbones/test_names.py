@@ -28,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
         elif not model.is_dir():
             status, code = 404, "RepoNotFound"
         elif not (model / file).is_file():
-            status, code = 404, "EntryNotFound"
+            status, code = 404, self.server.code_of_absence
         else:
             content = (model / file).read_bytes()
         self.send_response(status)
@@ -50,6 +50,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = HTTPServer(("127.0.0.1", 0), Handler)
     server.root, server.requests, server.failure = tmp_path / "hub", [], None
+    server.code_of_absence = "EntryNotFound"
     (server.root / "lab").mkdir(parents=True)
     address = f"http://127.0.0.1:{server.server_port}"
     template = address + "/{repo_id}/resolve/{revision}/{filename}"
@@ -77,6 +78,12 @@ def test_a_name_is_downloaded_and_then_loads_while_the_hub_is_down(hub, family, 
     hub.failure, hub.requests = (503, ""), []
     assert Backbone(name).prefix_fingerprint() == first.prefix_fingerprint()
     assert len(hub.requests) == 1
+
+
+def test_a_mirror_need_not_say_what_it_lacks(hub):
+    hub.code_of_absence = ""
+    families.write("open_clip", hub.root / "lab/model")
+    assert Backbone("lab/model").mean == families.MEAN
 
 
 def test_open_clips_weights_serve_where_a_config_has_none_of_its_own(hub):
