@@ -4,7 +4,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import timm
-import torch
 from timm.layers import SwiGLUPacked
 from timm.models.eva import Eva
 from timm.models.vision_transformer import VisionTransformer
@@ -72,14 +71,18 @@ def create_timm_vit(name: str, arguments: dict[str, Any]) -> Any:
     if not timm.is_model(name):
         raise PartCoError(f"timm {timm.__version__} has no model {name!r}. Upgrade timm.")
     arguments = {key: value for key, value in arguments.items() if key not in _LOADS_WEIGHTS}
-    with torch.device("meta"):
-        probe = timm.create_model(name, **arguments)
-    if not isinstance(probe, VisionTransformer | Eva):
+    try:
+        vit = timm.create_model(name, **{**arguments, "dynamic_img_size": True})
+    except TypeError as error:
+        if "dynamic_img_size" not in str(error):  # which only a ViT takes
+            raise
+        vit = None
+    if not isinstance(vit, VisionTransformer | Eva):
         raise PartCoError(
             f"{name} is not a plain ViT, so it has no patch tokens. Use a ViT, such as "
             "facebook/dinov2-small or vit_base_patch16_224.dino."
         )
-    return timm.create_model(name, **{**arguments, "dynamic_img_size": True})
+    return vit
 
 
 def mlp_ratio(width: int, hidden: int) -> float:
