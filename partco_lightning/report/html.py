@@ -35,6 +35,7 @@ def write_report(outcome: Outcome, pictures: dict[str, bytes], path: Path) -> No
         data=_page_data(outcome),
         record=record,
         warnings=outcome.warnings,
+        untrained=outcome.untrained,
         unlabelled=len(table.unlabelled),
         labelled=len(table) - len(table.unlabelled),
         accuracy={name: value for name, value in outcome.accuracy().items() if value is not None},

@@ -28,6 +28,7 @@ class Outcome:
     history: History = field(default_factory=dict)
     logged: dict[str, float | None] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    untrained: dict[str, float | None] | None = None
 
     @property
     def labels(self) -> Tensor:

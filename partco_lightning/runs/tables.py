@@ -43,6 +43,7 @@ def write_tables(outcome: "Outcome", folder: Path, checkpoint: str) -> None:
         **outcome.scores(),
         "domains": outcome.scores_by_domain(),
         "warnings": outcome.warnings,
+        "untrained": outcome.untrained,
         "num_classes": record.num_classes,
         "num_classes_estimated": record.estimator is not None,
         "estimator": record.estimator,
