@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from partco_lightning.api import discover, predict
+    from partco_lightning.api import discover, predict, sweep
     from partco_lightning.clustering.discoverer import Discoverer
     from partco_lightning.data.accuracy import GCDAccuracy
     from partco_lightning.data.datamodule import GCDDataModule
@@ -34,6 +34,7 @@ __all__ = [
     "discover",
     "gcd_accuracy",
     "predict",
+    "sweep",
 ]
 
 # Imported on first use, so that `partco --help` need not wait for torch, and the plug-in loads in
@@ -55,6 +56,7 @@ _PRODUCT = {
     "discover": "api",
     "gcd_accuracy": "metrics",
     "predict": "api",
+    "sweep": "api",
 }
 # These need only some of the packages, and an old Lightning beside them does not matter.
 _FOR_IMAGES = ("torch", "numpy", "timm", "pillow", "safetensors", "filelock", "platformdirs")

@@ -1,5 +1,6 @@
-"""From a folder of photographs to classes, with no config."""
+"""From a folder of photographs to classes, and from rows of flags to a table."""
 
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,9 @@ from partco_lightning.runs.forecast import print_forecast
 from partco_lightning.runs.job import Job
 from partco_lightning.runs.quiet import quiet_lightning
 from partco_lightning.runs.settings import Config
+from partco_lightning.sweeps.plan import Flags
+from partco_lightning.sweeps.request import EVERY_ROW, make_plan
+from partco_lightning.sweeps.running import run_sweep
 
 _BATCH_SIZE = 128
 _FEWEST_STEPS = 8
@@ -116,9 +120,63 @@ def predict(
     keep_outside(Path(photos), out, path)
     folder = choose_folder("predict", out, path, "folder")
     with claimed(folder), quiet_lightning():
-        job = Job(host, GCDDataModule(**config["data"]), config, folder, path)
+        job = Job(host, GCDDataModule(**config["data"]), config, folder, path, checkpoint)
         job.score(_trainer(config, processor), "predict")
     return folder
+
+
+def sweep(
+    out: str | Path,
+    rows: Mapping[str, Flags] | None = None,
+    flags: Flags = (),
+    *,
+    seeds: Iterable[int] | None = None,
+    control: str | Mapping[str, str] | None = None,
+    rates: Iterable[float] | Mapping[str, Iterable[float]] | None = None,
+    starts_from: Mapping[str, str] | None = None,
+    datasets: Mapping[str, Flags] | None = None,
+    roots: Mapping[str, str | Path] | None = None,
+    config: str | Path | None = None,
+    only: Collection[str] = (),
+    jobs: int = 1,
+) -> Path:
+    """Run each row with each seed, and write `table.md`, `.tex` and `.csv`. Returns their folder.
+
+    The same call goes on where it stopped. If a run fails, the others finish before it raises.
+
+    Args:
+        out: Folder for the runs and the tables.
+        rows: Each row's name, and its flags for `partco fit`: one text, or a list of words.
+        flags: Flags for every run.
+        seeds: By default 0, 1 and 2.
+        control: The row from which paired differences are taken, or such a row for each row.
+        rates: Learning rates to choose among on held-out labels, or such a list for each row.
+        starts_from: For a row, the row whose run of the same seed is its `init_from`.
+        datasets: Names and flags of datasets, on each of which every row runs.
+        roots: Where those datasets are.
+        config: A sweep's YAML file, or a bundled one. The other arguments add to it.
+        only: The rows or datasets to keep.
+        jobs: Runs at once on the CPU. Each GPU takes one.
+    """
+    plan = make_plan(
+        config,
+        rows or {},
+        flags,
+        seeds=seeds,
+        controls=_by_row(control),
+        rates=_by_row(rates),
+        starts=starts_from or {},
+        datasets=datasets or {},
+        roots=roots or {},
+        only=[only] if isinstance(only, str) else only,
+    )
+    return run_sweep(plan, out, jobs)
+
+
+def _by_row(given: Any) -> Mapping[Any, Any]:
+    if given is None:
+        return {}
+    return given if isinstance(given, Mapping) else {EVERY_ROW: given}
 
 
 def _texts(**given: Any) -> Config:

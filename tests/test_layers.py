@@ -11,7 +11,8 @@ GUEST = ["plugin", "parts", "backbones", "kmeans"]
 GUEST += ["runtime", "queueing", "distributed", "requirements", "errors"]
 SHARED = ["labels", "locks", "hardware", "files", "configs"]
 WITHOUT_LIGHTNING = ["features", "datasets", "clustering", "metrics", *SHARED]
-LAYERS = ["cli", "doctor", "api", "runs", "report", "methods", "data", *WITHOUT_LIGHTNING, *GUEST]
+WITH_LIGHTNING = ["cli", "doctor", "api", "sweeps", "runs", "report", "methods", "data"]
+LAYERS = [*WITH_LIGHTNING, *WITHOUT_LIGHTNING, *GUEST]
 # Our own ViT lies among the hooks for other people's, and the plug-in never imports it.
 EXCEPTIONS = {("backbones/backbone.py", "files")}
 

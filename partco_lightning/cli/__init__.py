@@ -34,10 +34,10 @@ def main(args: Sequence[str] | None = None) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         with warnings.catch_warnings():
-            _tidy_warnings(lambda message: _as_typed(message, args))
+            tidy_warnings(lambda message: as_typed(message, args))
             _run(args)
     except PartCoError as error:
-        print(f"partco: error: {_as_typed(error, args)}", file=sys.stderr)
+        print(f"partco: error: {as_typed(error, args)}", file=sys.stderr)
         raise SystemExit(1) from None
 
 
@@ -54,6 +54,12 @@ def _run(args: list[str]) -> None:
             from partco_lightning.cli.commands import run
         run(command, flags)
         return
+    if command == "sweep":
+        with importing("partco sweep"):
+            from partco_lightning.cli.sweep import sweep
+
+            sweep(args[1:])
+        return
     options = vars(_parser().parse_args(args))
     if command == "doctor":
         with importing("partco doctor"):
@@ -65,7 +71,7 @@ def _run(args: list[str]) -> None:
         discover(**options)
 
 
-def _as_typed(problem: object, args: list[str]) -> str:
+def as_typed(problem: object, args: list[str]) -> str:
     """Its message, with a setting called by the flag that gave it."""
     message = str(problem)
     if isinstance(problem, SettingError):
@@ -91,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     discover = commands.add_parser("discover", help=summary, description=summary)
     for name, text in COMMANDS.items():
         commands.add_parser(name, help=text)
+    commands.add_parser("sweep", help="run rows of flags with several seeds, and write their table")
     summary = "check that each device and number format of this machine gives the right answer"
     commands.add_parser("doctor", help=summary, description=summary)
     add = discover.add_argument
@@ -105,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _tidy_warnings(reword: Callable[[object], str]) -> None:
+def tidy_warnings(reword: Callable[[object], str]) -> None:
     """Show our warnings as one line."""
     show = warnings.showwarning
 

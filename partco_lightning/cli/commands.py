@@ -8,7 +8,6 @@ from pathlib import Path
 from partco_lightning.cli.parser import CommandLine
 from partco_lightning.data.datamodule import processor_of
 from partco_lightning.errors import PartCoError
-from partco_lightning.methods.record import read_checkpoint
 from partco_lightning.parts.options import Options
 from partco_lightning.runs import previews
 from partco_lightning.runs.folder import choose_folder, claimed, keep_outside
@@ -17,7 +16,7 @@ from partco_lightning.runs.quiet import quiet_lightning
 
 
 def run(command: str, args: list[str]) -> None:
-    with quiet_lightning(), _importing_from_here(), ExitStack() as stack:
+    with quiet_lightning(), importing_from_here(), ExitStack() as stack:
         line = CommandLine(command, args)
         data, out, folder = line.datamodule, line.config.out, Path()
         if line.trainer.is_global_zero:
@@ -28,7 +27,7 @@ def run(command: str, args: list[str]) -> None:
         if command in ("parts", "estimate-k"):
             _preview(line, folder)
             return
-        job = Job(line.model, data, line.resolved(), folder, line.checkpoint)
+        job = Job(line.model, data, line.resolved(), folder, line.checkpoint, line.saved)
         if command == "fit":
             job.fit(line.trainer_in(folder))
         else:
@@ -44,13 +43,13 @@ def _preview(line: CommandLine, folder: Path) -> None:
         options = Options(**line.config.partco.as_dict())
         previews.write_parts(host, options, folder, line.config.png)
     else:
-        if line.checkpoint is not None:
-            host.on_load_checkpoint(read_checkpoint(line.checkpoint)[0])
+        if line.saved is not None:
+            host.on_load_checkpoint(line.saved)
         previews.write_estimate(host, folder)
 
 
 @contextmanager
-def _importing_from_here() -> Iterator[None]:
+def importing_from_here() -> Iterator[None]:
     """So that `--model my_file.MyMethod` is found. It comes last, and so hides no package."""
     here = str(Path.cwd())
     sys.path.append(here)

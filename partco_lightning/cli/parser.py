@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import yaml
-from jsonargparse import ArgumentError
+from jsonargparse import ArgumentError, Namespace
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -28,12 +28,14 @@ class CommandLine(LightningCLI):
 
     Attributes:
         checkpoint: The one that the arguments name.
+        saved: Its content.
+        chose_precision: Whether the number format was left to the hardware.
     """
 
     def __init__(self, command: str, args: list[str]) -> None:
         self.command, self._args = command, args
         self.checkpoint: Path | None = None
-        self._saved: dict[str, Any] | None = None
+        self.saved: dict[str, Any] | None = None
         super().__init__(
             Host,
             GCDDataModule,
@@ -64,15 +66,16 @@ class CommandLine(LightningCLI):
         out = config.out or config.trainer.default_root_dir
         self.checkpoint = self._find_checkpoint(config.ckpt_path, out)
         if self.checkpoint is not None:
-            self._saved, record = read_checkpoint(self.checkpoint)
-            defaults = self._restored(self._saved, config.data.root)
+            self.saved, record = read_checkpoint(self.checkpoint)
+            defaults = self._restored(self.saved, config.data.root)
             config = _parse(parser, [f"--config={json.dumps(defaults, ensure_ascii=False)}", *args])
             config.data.image_size = record.image_size
         config.out = out
         if not isinstance(config.seed_everything, bool):
             require_range("seed_everything", config.seed_everything, 0, settings.MOST_SEED)
         Options(**config.partco.as_dict())  # checks them before any long work
-        if config.trainer.precision is None:
+        self.chose_precision = config.trainer.precision is None
+        if self.chose_precision:
             on_gpu = config.trainer.accelerator != "cpu" and torch.cuda.is_available()
             config.trainer.precision = best_precision("cuda" if on_gpu else "cpu")
         if self.command in ("parts", "estimate-k"):
@@ -86,8 +89,8 @@ class CommandLine(LightningCLI):
             super().instantiate_classes()
         except ValueError as error:
             raise _ours_behind(error) or error from None
-        if self._saved is not None:
-            given, self.model = self.model, settings.saved_host(self._saved, type(self.model))
+        if self.saved is not None:
+            given, self.model = self.model, settings.saved_host(self.saved, type(self.model))
             if self.command == "estimate-k":  # the one model setting that is the user's to choose
                 self.model.settings.estimator = given.settings.estimator
 
@@ -119,7 +122,7 @@ class CommandLine(LightningCLI):
         for key in ("out", "ckpt_path", "png"):
             config.pop(key, None)
         config["trainer"]["default_root_dir"] = None
-        if self._saved is not None:
+        if self.saved is not None:
             config["model"] = settings.model_section(self.model)
         return settings.from_any_folder(config)
 
@@ -132,7 +135,9 @@ class CommandLine(LightningCLI):
             arguments = getattr(logger, "init_args", {})
             if "save_dir" in arguments and arguments["save_dir"] in (None, "."):
                 arguments["save_dir"] = str(folder)
-        self.config_init = self.parser.instantiate(config)
+        trainer_alone = LightningArgumentParser()
+        trainer_alone.add_lightning_class_args(Trainer, "trainer")
+        self.config_init = trainer_alone.instantiate(Namespace(trainer=config.trainer))
         return self.instantiate_trainer()
 
     def _find_checkpoint(self, given: str | None, out: str | None) -> Path | None:

@@ -35,7 +35,7 @@ def choose_folder(command: str, out: str | Path | None, checkpoint: Path | None,
             f"{folder} holds the {found[0]} of an earlier run. Choose another folder with --out"
             f"{resume if command == 'fit' and 'last.ckpt' in found else ''}."
         )
-    _make(folder, exist_ok=True)
+    make_folder(folder)
     return folder
 
 
@@ -107,12 +107,13 @@ def _fresh(wanted: Path) -> Path:
     """`wanted`, or else `wanted-2` and so on. Creating it claims it."""
     for number in count(1):
         folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
-        if _make(folder, exist_ok=False):
+        if make_folder(folder, exist_ok=False):
             break
     return folder
 
 
-def _make(folder: Path, exist_ok: bool) -> bool:
+def make_folder(folder: Path, exist_ok: bool = True) -> bool:
+    """False if it must be new, and is there already."""
     try:
         folder.mkdir(parents=True, exist_ok=exist_ok)
     except OSError as error:

@@ -7,6 +7,7 @@ from partco_lightning.report.outcome import Outcome
 _FEWEST_IMAGES = 20
 _MOST_IN_ONE_CLASS = 0.9
 _LEAST_VARIANCE = 1e-6
+_MOST_POINTS_LOST = 5
 _ADVICE = "Lower the learning rate, and compare with a run of no epochs."
 
 
@@ -24,3 +25,15 @@ def signs_of_collapse(outcome: Outcome) -> list[str]:
     if images.features.var(dim=0).sum() < _LEAST_VARIANCE:
         return [f"The run has collapsed: all images have the same features. {_ADVICE}"]
     return []
+
+
+def signs_of_harm(outcome: Outcome) -> list[str]:
+    last, untrained = outcome.accuracy()["all"], (outcome.untrained or {}).get("all")
+    if last is None or untrained is None or len(outcome.scored[0]) < _FEWEST_IMAGES:
+        return []
+    if untrained - last <= _MOST_POINTS_LOST:
+        return []
+    return [
+        f"The run ended well below its untrained score: All is {last:.1f}, and k-means on its "
+        f"starting features gave {untrained:.1f}. Try a lower --model.lr, or more epochs."
+    ]

@@ -12,34 +12,46 @@ from partco_lightning.hardware import Processor
 from partco_lightning.methods.divergence import Diverged
 from partco_lightning.methods.host import Host
 from partco_lightning.methods.losses import STUDENT_TEMPERATURE
+from partco_lightning.methods.record import read_checkpoint
 from partco_lightning.plugin.callback import PartCoCallback
 from partco_lightning.runs.history import HistoryKeeper
 from partco_lightning.runs.resuming import prepare_resume
 from partco_lightning.runs.saving import LastCheckpoint, save_untrained
 from partco_lightning.runs.settings import Config
+from partco_lightning.runs.untrained import UntrainedScore
 from partco_lightning.runs.writing import ResultFiles, predict_training_images, write_results
 
 
 @dataclass
 class Job:
-    """`config` has every setting, and `checkpoint` is the one to resume or to score."""
+    """A command's work.
+
+    Attributes:
+        config: Every setting.
+        checkpoint: The one to resume or to score.
+        saved: Its content, if that has been read already.
+    """
 
     host: Host
     data: GCDDataModule
     config: Config
     folder: Path
     checkpoint: Path | None = None
+    saved: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.checkpoint is not None and self.saved is None:
+            self.saved, _ = read_checkpoint(self.checkpoint)
 
     def fit(self, trainer: Trainer) -> None:
-        resumes = self.checkpoint is not None and prepare_resume(
-            self.host, self.data, self.checkpoint
-        )
+        resumes = self.saved is not None and prepare_resume(self.host, self.data, self.saved)
+        untrained = UntrainedScore(self.saved if resumes else None)
         history, saver = HistoryKeeper(), LastCheckpoint(self.folder, self.config)
         ours: list[Callback] = [] if trainer.max_epochs == 0 else [self._part_loss()]
-        ours.append(history)
+        ours += [untrained, history]
         if self.config["trainer"].get("enable_checkpointing") is not False:
             ours.append(saver)
-        ours.append(ResultFiles(self.folder, self.config, history))
+        ours.append(ResultFiles(self.folder, self.config, history, untrained))
         trainer.callbacks.extend(ours)  # type: ignore[attr-defined]
         start = self.checkpoint if resumes else None
         try:
@@ -51,8 +63,8 @@ class Job:
 
     def score(self, trainer: Trainer, command: str) -> None:
         """`command` is validate, test or predict."""
-        history = HistoryKeeper()
-        files = ResultFiles(self.folder, self.config, history, self.checkpoint)
+        history, untrained = HistoryKeeper(), UntrainedScore(self.saved)
+        files = ResultFiles(self.folder, self.config, history, untrained, self.checkpoint)
         trainer.callbacks.extend([history, files])  # type: ignore[attr-defined]
         extra = {"return_predictions": False} if command == "predict" else {}
         getattr(trainer, command)(

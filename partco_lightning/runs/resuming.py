@@ -9,7 +9,7 @@ import numpy as np
 from partco_lightning.data.datamodule import GCDDataModule
 from partco_lightning.datasets.table import Table
 from partco_lightning.methods.host import Host
-from partco_lightning.methods.record import read_checkpoint
+from partco_lightning.methods.record import ModelRecord
 from partco_lightning.parts.labeller import Labeller
 from partco_lightning.parts.stored import PartMaps
 from partco_lightning.runs.settings import Config
@@ -32,10 +32,9 @@ def store_inputs(checkpoint: dict[str, Any], data: GCDDataModule, config: Config
         checkpoint[_MAPS] = {"maps": by_content, "labeller": parts.labeller.state()}
 
 
-def prepare_resume(host: Host, data: GCDDataModule, path: Path) -> bool:
+def prepare_resume(host: Host, data: GCDDataModule, checkpoint: dict[str, Any]) -> bool:
     """Whether there is any training to go on with. An untrained run starts again."""
-    checkpoint, record = read_checkpoint(path)
-    table = data.table()
+    record, table = ModelRecord.of(checkpoint), data.table()
     if table.split_hash() != record.split and _IMAGES in checkpoint and data.root is not None:
         table = _as_trained(table, data.root, record.known, **checkpoint[_IMAGES]) or table
     record.require_split(table.split_hash())

@@ -20,12 +20,13 @@ from partco_lightning.files import write_whole
 from partco_lightning.methods.host import Host, Predictions
 from partco_lightning.report.diagnostics import diagnostics
 from partco_lightning.report.html import write_report
-from partco_lightning.report.outcome import Outcome
+from partco_lightning.report.outcome import Outcome, Scores
 from partco_lightning.report.scores import further_scores
-from partco_lightning.runs.health import signs_of_collapse
+from partco_lightning.runs.health import signs_of_collapse, signs_of_harm
 from partco_lightning.runs.history import HistoryKeeper
 from partco_lightning.runs.settings import Config, write_config
 from partco_lightning.runs.tables import write_tables
+from partco_lightning.runs.untrained import UntrainedScore
 from partco_lightning.runtime import evaluating, say
 
 
@@ -33,10 +34,15 @@ class ResultFiles(Checkpoint):
     """A `Checkpoint`, so that Lightning keeps it behind the one that saves the weights."""
 
     def __init__(
-        self, folder: Path, config: Config, history: HistoryKeeper, checkpoint: Path | None = None
+        self,
+        folder: Path,
+        config: Config,
+        history: HistoryKeeper,
+        untrained: UntrainedScore,
+        checkpoint: Path | None = None,
     ) -> None:
         self.folder, self.config = folder, config
-        self.history, self.checkpoint = history, checkpoint
+        self.history, self.untrained, self.checkpoint = history, untrained, checkpoint
         self._batches: list[dict[str, torch.Tensor]] = []
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -63,10 +69,13 @@ class ResultFiles(Checkpoint):
         return Predictions(*(gather(torch.cat(column)) for column in columns))
 
     def _write(self, trainer: Trainer, host: Host, split: Split, found: Predictions) -> None:
-        if trainer.is_global_zero:
-            write_results(
-                host, split, found, self.folder, self.config, self.history, self.checkpoint
-            )
+        if not trainer.is_global_zero:
+            return
+        as_trained = split == "train" and host.data.table().split_hash() == host.record.split
+        untrained = self.untrained.scores if as_trained else None
+        write_results(
+            host, split, found, self.folder, self.config, self.history, self.checkpoint, untrained
+        )
 
 
 def predict_training_images(host: Host) -> Predictions:
@@ -83,6 +92,7 @@ def write_results(
     config: Config,
     history: HistoryKeeper | None = None,
     checkpoint: Path | None = None,
+    untrained: Scores | None = None,
 ) -> None:
     """`checkpoint` is the model's, where that is not the folder's own."""
     found = Predictions(*(column.cpu() for column in found))
@@ -90,9 +100,10 @@ def write_results(
         raise PartCoError("The model's features are not finite, so its training had diverged.")
     history, feed = history or HistoryKeeper(), host.data.feed(split)
     outcome = Outcome(feed.table, host.record, found, history.curves, history.latest)
-    outcome = _without_changed_files(outcome, feed)
+    outcome = _without_changed_files(replace(outcome, untrained=untrained), feed)
     if split != "predict":  # new photographs may well be of one class
-        outcome = replace(outcome, warnings=signs_of_collapse(outcome))
+        harm = signs_of_harm(outcome) if host.global_step else []
+        outcome = replace(outcome, warnings=[*signs_of_collapse(outcome), *harm])
     write_config(folder, config, feed.table.split_hash())
     model_file = "last.ckpt" if checkpoint is None else os.path.relpath(checkpoint, folder)
     write_tables(outcome, folder, model_file)
@@ -132,10 +143,15 @@ def _optional(file: str) -> Iterator[None]:
         warn(f"{file} could not be made ({error!r}). The weights and tables are saved.")
 
 
+def _listed(scores: Scores) -> str:
+    return ", ".join(f"{k.title()} {v:.1f}" for k, v in scores.items() if v is not None)
+
+
 def _tell(outcome: Outcome, feed: ImageFeed, folder: Path, report: Path) -> None:
-    scores = [f"{k.title()} {v:.1f}" for k, v in outcome.accuracy().items() if v is not None]
-    if scores:
-        say(f"Accuracy on the unlabelled images: {', '.join(scores)}.")
+    if scores := _listed(outcome.accuracy()):
+        say(f"Accuracy on the unlabelled images: {scores}.")
+    if outcome.untrained:
+        say(f"Untrained, by k-means on the starting features: {_listed(outcome.untrained)}.")
     for line in further_scores(outcome):
         say(line)
     say(f"Results are in {folder}." + (f" Open {report}." if report.exists() else ""))

@@ -173,6 +173,7 @@ def test_discover_names_a_bad_flag_as_it_was_typed(photos, capsys, flags):
         ("fit --config cub.yaml --model.lrr=1", "Did you mean --model.lr?"),
         ("fit --batch-size 8", "Did you mean --data.batch_size?"),
         ("predict --dta.root photos", "Did you mean --data.root?"),
+        ("sweep --out grid --row a=--model.lrr=1", "Did you mean --model.lr?"),
     ],
 )
 def test_a_mistyped_flag_is_refused_before_torch_is_imported(args, message):

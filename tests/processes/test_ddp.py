@@ -114,3 +114,4 @@ def test_two_nodes_with_their_own_caches(vit, cub):
         finish(node)
     partco(*command, "--out", "alone")
     assert agreement("alone", "run") >= 0.97
+    assert metrics("run")["untrained"] == pytest.approx(metrics("alone")["untrained"])

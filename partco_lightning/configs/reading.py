@@ -1,0 +1,39 @@
+"""Finds a YAML file of settings, and reads it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from partco_lightning.errors import PartCoError
+
+_MAX_BYTES = 1_000_000
+
+
+def find_config(name: str, bundled: Path) -> Path:
+    """The file if there is one, or else that of the folder `bundled`."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        path = bundled / f"{name.removesuffix('.yaml')}.yaml"
+    if not path.is_file():
+        ours = ", ".join(sorted(found.name for found in bundled.glob("*.yaml")))
+        raise PartCoError(f"The config {name} is neither a file nor one of ours: {ours}.")
+    if path.stat().st_size > _MAX_BYTES:
+        raise PartCoError(f"{path} is over the limit of 1 MB for a config. Give the YAML file.")
+    return path
+
+
+def parse_config(name: str, content: str | bytes, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(content if isinstance(content, str) else content.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise PartCoError(f"The config {name} is not UTF-8 text. Save it as that.") from error
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or getattr(error, "reason", error)
+        raise PartCoError(
+            f"The config {name} is not valid YAML{place}: {problem}. Check its quotes and "
+            "brackets, and indent with spaces."
+        ) from error

@@ -1,0 +1,122 @@
+"""Means, spreads and paired differences of a sweep's scores."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from scipy.special import stdtrit
+
+from partco_lightning.sweeps.grid import Grid
+from partco_lightning.sweeps.plan import Line
+from partco_lightning.sweeps.run import Result
+
+GROUPS = ("all", "old", "new")
+AVERAGE = "Average"
+
+BySeed = dict[int, float]
+
+
+class Spread(NamedTuple):
+    """`deviation` is the sample standard deviation, which one seed does not have."""
+
+    mean: float
+    deviation: float | None
+
+
+class Difference(NamedTuple):
+    """The mean over the seeds that both rows have, and its 95% Student interval."""
+
+    pairs: int
+    mean: float
+    low: float | None
+    high: float | None
+
+
+@dataclass
+class Summary:
+    """A line of the table. `scores` has `GROUPS` and `untrained`."""
+
+    line: Line
+    scores: dict[str, BySeed]
+    seeds: int
+    failed: int
+    control: str | None
+    rate: float | None = None
+    precisions: list[str] = field(default_factory=list)
+    differences: dict[str, Difference | None] = field(default_factory=dict)
+
+    @property
+    def finished(self) -> int:
+        return len(self.scores["all"])
+
+
+def spread(scores: BySeed) -> Spread | None:
+    values = list(scores.values())
+    if not values:
+        return None
+    return Spread(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None)
+
+
+def paired_difference(scores: BySeed, control: BySeed) -> Difference | None:
+    gaps = {seed: scores[seed] - control[seed] for seed in scores if seed in control}
+    found, pairs = spread(gaps), len(gaps)
+    if found is None:
+        return None
+    if found.deviation is None:
+        return Difference(pairs, found.mean, None, None)
+    margin = float(stdtrit(pairs - 1, 0.975)) * found.deviation / math.sqrt(pairs)
+    return Difference(pairs, found.mean, found.mean - margin, found.mean + margin)
+
+
+def summarise(grid: Grid) -> list[Summary]:
+    """With several datasets, their average follows."""
+    blocks = [_block(grid, dataset) for dataset in grid.plan.datasets or [""]]
+    if len(blocks) > 1:
+        blocks.append({row: _average([block[row] for block in blocks]) for row in grid.plan.rows})
+    for block in blocks:
+        for summary in block.values():
+            if summary.control is not None:
+                own, control = summary.scores, block[summary.control].scores
+                summary.differences = {g: paired_difference(own[g], control[g]) for g in GROUPS}
+    return [summary for block in blocks for summary in block.values()]
+
+
+def _block(grid: Grid, dataset: str) -> dict[str, Summary]:
+    return {row: _summary(grid, Line(dataset, row)) for row in grid.plan.rows}
+
+
+def _summary(grid: Grid, line: Line) -> Summary:
+    made = grid.lines[line]
+    results = {seed: run.result for seed, run in made.runs.items() if run.result}
+    return Summary(
+        line,
+        scores={name: _by_seed(results, name) for name in (*GROUPS, "untrained")},
+        seeds=len(grid.plan.seeds),
+        failed=sum(run.failure is not None for run in made.runs.values()),
+        control=grid.plan.rows[line.row].control,
+        rate=made.rate,
+        precisions=sorted({result.precision for result in results.values()}),
+    )
+
+
+def _by_seed(results: dict[int, Result], name: str) -> BySeed:
+    scores = {}
+    for seed, result in results.items():
+        untrained = result.metrics.get("untrained") or {}
+        score = untrained.get("all") if name == "untrained" else result.metrics[name]
+        if score is not None:
+            scores[seed] = score
+    return scores
+
+
+def _average(datasets: list[Summary]) -> Summary:
+    """Of each seed that every dataset has."""
+    first = datasets[0]
+    scores = {}
+    for name in first.scores:
+        each = [summary.scores[name] for summary in datasets]
+        shared = [seed for seed in each[0] if all(seed in other for other in each)]
+        scores[name] = {seed: statistics.fmean(one[seed] for one in each) for seed in shared}
+    failed = max(summary.failed for summary in datasets)
+    return Summary(Line(AVERAGE, first.line.row), scores, first.seeds, failed, first.control)

@@ -1,0 +1,145 @@
+"""`table.md`, `table.tex` and `table.csv`."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+
+from partco_lightning.datasets.labels_csv import to_csv
+from partco_lightning.files import write_whole
+from partco_lightning.sweeps.names import as_latex, as_markdown
+from partco_lightning.sweeps.summary import GROUPS, Summary, spread
+
+FILES = ("table.md", "table.tex", "table.csv")
+_TEXT_COLUMNS = ("Dataset", "Method", "Control")
+_LEGEND = (
+    "Accuracy in percent after the last epoch: mean ± sample standard deviation over the seeds. "
+    "Untrained is All for k-means on the starting features."
+)
+_OF_DIFFERENCES = " Δ is the difference from the control, paired by seed, with its 95% interval."
+_LATEX_START = r"""% Compile this file, or \input it into a table. It needs no package there.
+\expandafter\ifx\csname @nodocument\endcsname\relax
+  \def\endpartcotable{}
+\else
+  \documentclass{article}
+  \usepackage[paperwidth=40cm,paperheight=HEIGHTcm,margin=1cm]{geometry}
+  \pagestyle{empty}
+  \begin{document}
+  \def\endpartcotable{\end{document}}
+\fi"""
+_MOST_CENTIMETRES = 500
+
+Columns = dict[str, list[str]]
+
+
+def write_tables(folder: Path, summaries: list[Summary], notes: list[str]) -> None:
+    contents = (markdown(summaries, notes), latex(summaries), csv(summaries))
+    for name, content in zip(FILES, contents, strict=True):
+        write_whole(folder / name, content)
+
+
+def markdown(summaries: list[Summary], notes: list[str]) -> str:
+    columns = []
+    for title, cells in _columns(summaries, minus="-").items():
+        is_text = title in _TEXT_COLUMNS
+        texts = [as_markdown(cell) for cell in cells] if is_text else cells
+        width = max(3, *map(len, [title, *texts]))
+        rule = "-" * width if is_text else "-" * (width - 1) + ":"
+        align = str.ljust if is_text else str.rjust
+        columns.append([align(text, width) for text in (title, rule, *texts)])
+    table = "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*columns, strict=True))
+    listed = "\n".join(f"- Note: {as_markdown(note)}" for note in notes)
+    return "\n\n".join(filter(None, [table, _legend(summaries), listed])) + "\n"
+
+
+def latex(summaries: list[Summary]) -> str:
+    columns = _columns(summaries, minus="\N{MINUS SIGN}")
+    alignment = "".join("l" if title in _TEXT_COLUMNS else "r" for title in columns)
+    header, *rows = (
+        " & ".join(map(as_latex, cells)) + r" \\"
+        for cells in [list(columns), *zip(*columns.values(), strict=True)]
+    )
+    height = min(5 + len(rows) // 2, _MOST_CENTIMETRES)
+    lines = [_LATEX_START.replace("HEIGHT", str(height)), f"% {as_latex(_legend(summaries))}"]
+    lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", header]
+    datasets = [None, *(summary.line.dataset for summary in summaries)]
+    for row, (before, dataset) in zip(rows, pairwise(datasets), strict=True):
+        lines += [row] if dataset == before else [r"\hline", row]
+    return "\n".join([*lines, r"\hline", r"\end{tabular}%", r"\endpartcotable", ""])
+
+
+def csv(summaries: list[Summary]) -> bytes:
+    records = [_record(summary) for summary in summaries]
+    return to_csv(list(records[0]), [list(record.values()) for record in records])
+
+
+def _record(summary: Summary) -> dict[str, object]:
+    record: dict[str, object] = {
+        "dataset": summary.line.dataset,
+        "row": summary.line.row,
+        "status": _status(summary),
+        "seeds": summary.finished,
+        "failed": summary.failed,
+    }
+    for name in (*GROUPS, "untrained"):
+        record[name], record[f"{name}_std"] = spread(summary.scores[name]) or (None, None)
+    overall = summary.differences.get("all")
+    record |= {"control": summary.control, "pairs": overall and overall.pairs}
+    for group in GROUPS:
+        _, mean, low, high = summary.differences.get(group) or (None, None, None, None)
+        record |= {f"{group}_diff": mean, f"{group}_diff_low": low, f"{group}_diff_high": high}
+    record = {k: round(v, 4) if isinstance(v, float) else v for k, v in record.items()}
+    return record | {"rate": summary.rate, "precision": " ".join(summary.precisions)}
+
+
+def _columns(summaries: list[Summary], minus: str) -> Columns:
+    """As plain text, and without those that are empty."""
+    cells: dict[str, Callable[[Summary], str]] = {
+        "Dataset": lambda summary: summary.line.dataset,
+        "Method": lambda summary: summary.line.row,
+        "Rate": lambda summary: str(summary.rate or ""),
+        "Seeds": _seeds,
+        "Untrained": lambda summary: _score(summary, "untrained"),
+        "All": lambda summary: _score(summary, "all"),
+        "Old": lambda summary: _score(summary, "old"),
+        "New": lambda summary: _score(summary, "new"),
+        "Control": lambda summary: summary.control or "",
+        "Δ All": lambda summary: _difference(summary).replace("-", minus),
+    }
+    columns = {title: [cell(summary) for summary in summaries] for title, cell in cells.items()}
+    return {title: column for title, column in columns.items() if any(column)}
+
+
+def _status(summary: Summary) -> str:
+    if summary.failed:
+        return "failed"
+    return "finished" if summary.finished == summary.seeds else "waiting"
+
+
+def _seeds(summary: Summary) -> str:
+    if summary.finished == summary.seeds:
+        return str(summary.seeds)
+    failed = f", {summary.failed} failed" if summary.failed else ""
+    return f"{summary.finished} of {summary.seeds}{failed}"
+
+
+def _score(summary: Summary, name: str) -> str:
+    found = spread(summary.scores[name])
+    if found is None:
+        return "n/a" if summary.finished else _status(summary)
+    if found.deviation is None:
+        return f"{found.mean:.1f}"
+    return f"{found.mean:.1f} ± {found.deviation:.1f}"
+
+
+def _difference(summary: Summary) -> str:
+    found = summary.differences.get("all")
+    if found is None:
+        return ""
+    interval = "" if found.low is None else f" [{found.low:+.1f}, {found.high:+.1f}]"
+    pairs = "" if found.pairs == summary.seeds else f" (n={found.pairs})"
+    return f"{found.mean:+.1f}{interval}{pairs}"
+
+
+def _legend(summaries: list[Summary]) -> str:
+    has_controls = any(summary.control for summary in summaries)
+    return _LEGEND + (_OF_DIFFERENCES if has_controls else "")
