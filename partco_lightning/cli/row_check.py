@@ -28,6 +28,7 @@ from partco_lightning.parts.options import Options
 from partco_lightning.runs.folder import keep_outside
 from partco_lightning.runs.quiet import quiet_lightning
 from partco_lightning.runs.settings import Config, defaults_of
+from partco_lightning.runtime import progress
 from partco_lightning.sweeps import checking
 from partco_lightning.sweeps.checking import CheckedRow
 
@@ -145,7 +146,7 @@ def _check_parts(data: Config) -> None:
 
 
 def _flattened(config: Config) -> dict[str, Any]:
-    sections = {**config, "model": config["model"]["init_args"]}
+    sections = {**config, "model": config["model"].get("init_args", {})}
     settings = {"model": config["model"]["class_path"]}
     for section, left_out in _NOT_SETTINGS.items():
         kept = {key: value for key, value in sections[section].items() if key not in left_out}
@@ -193,7 +194,8 @@ def main(arguments: list[str]) -> None:
     checker = RowChecker(out)
     with warnings.catch_warnings():
         tidy_warnings(str)
-        found = [checker.answer(asked["arguments"]) for asked in json.loads(questions.read_text())]
+        rows = progress(json.loads(questions.read_text()), "Checking rows")
+        found = [checker.answer(row["arguments"]) for row in rows]
     answers.write_text(json.dumps(found))
 
 

@@ -63,7 +63,8 @@ def as_latex(text: str) -> str:
 def _latex_of(character: str) -> str:
     if character in _LATEX or character.isascii():
         return _LATEX.get(character, character)
-    letter, *marks = unicodedata.normalize("NFD", character)
-    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
-        return rf"\{_ACCENTS[marks[0]]}{{{letter}}}"
+    decomposed = unicodedata.normalize("NFD", character)
+    letter, marks = decomposed[0], decomposed[1:]
+    if letter.isascii() and letter.isalpha() and marks in _ACCENTS:
+        return rf"\{_ACCENTS[marks]}{{{letter}}}"
     return f"{{[}}U+{ord(character):04X}{{]}}"

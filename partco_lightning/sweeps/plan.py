@@ -147,7 +147,7 @@ def words(flags: Flags) -> list[str]:
     if not isinstance(flags, str):
         return [str(word) for word in flags]
     try:
-        return shlex.split(flags)
+        return shlex.split(flags.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a page
     except ValueError as error:
         raise PartCoError(f"Cannot read the flags {flags}: {error}. Check their quotes.") from error
 
@@ -196,7 +196,8 @@ def _check_names(kind: str, names: Iterable[str]) -> None:
 def _refuse_our_flags(line: Line, arguments: list[str]) -> None:
     for typed in _flags_in(arguments):
         for flag, remedy in _SET_BY_THE_SWEEP.items():
-            if flag.startswith(typed):  # the parser takes the beginning of a flag for the whole
+            # The parser takes the beginning of a flag for the whole, but --trainer is a flag too.
+            if flag.startswith(typed) and typed != "--trainer":
                 raise PartCoError(f"Row {line}: a run of a sweep takes no {flag}. {remedy}")
 
 

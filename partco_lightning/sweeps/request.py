@@ -7,7 +7,7 @@ from typing import Any
 from partco_lightning.sweeps.plan import Flags, Plan, Row, as_rates, as_seeds, require_among, words
 from partco_lightning.sweeps.sweep_file import read_sweep
 
-EVERY_ROW = None
+EVERY_ROW: Any = None
 
 
 def make_plan(

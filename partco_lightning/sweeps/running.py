@@ -42,7 +42,7 @@ def run_sweep(plan: Plan, out: str | Path, jobs: int) -> Path:
         record = json.dumps({"format": FORMAT, **asdict(plan)}, indent=2)
         write_whole(folder / "sweep.json", record + "\n")
         _Scheduler(grid, Places(processes.visible_gpus(), jobs), folder).run()
-    print(tables.markdown(summarise(grid), []), flush=True)
+    say(f"\n{tables.markdown(summarise(grid), [])}")
     say(f"The table is in {Path(out) / 'table.md'}, with its notes, and in .tex and .csv.")
     for doubt in notes.doubts(grid):
         warn(doubt)

@@ -32,17 +32,19 @@ def read_sweep(name: str | Path) -> Plan:
 
 
 def _plan(root: Node) -> Plan:
-    for node in _read(_mapping(root), "format", _items, []):
-        require_format("it", _integer(node), FORMAT)
+    require_format("it", _read(_mapping(root), "format", _integer, FORMAT), FORMAT)
     given, plan = _mapping(root, _KEYS), Plan()
     plan.seeds = _read(given, "seeds", _seeds, plan.seeds)
     plan.flags = _read(given, "flags", _flags, [])
     plan.datasets = _read(given, "datasets", _flags_by_name, {})
-    rows = _read(given, "rows", _mapping, {})
-    plan.rows = {name: _row(node) for name, node in rows.items()}
+    plan.rows = _read(given, "rows", _rows, {})
     plan.control = _read(given, "control", _text, None)
     plan.rates = _read(given, "rates", _rates, [])
     return plan
+
+
+def _rows(node: Node) -> dict[str, Row]:
+    return {name: _row(value) for name, value in _mapping(node).items()}
 
 
 def _row(node: Node) -> Row:

@@ -32,9 +32,9 @@ Columns = dict[str, list[str]]
 
 
 def write_tables(folder: Path, summaries: list[Summary], notes: list[str]) -> None:
-    contents = (markdown(summaries, notes), latex(summaries), csv(summaries))
-    for name, content in zip(FILES, contents, strict=True):
-        write_whole(folder / name, content)
+    write_whole(folder / "table.md", markdown(summaries, notes))
+    write_whole(folder / "table.tex", latex(summaries))
+    write_whole(folder / "table.csv", csv(summaries))
 
 
 def markdown(summaries: list[Summary], notes: list[str]) -> str:

@@ -46,12 +46,11 @@ def test_the_manuals_file_reads_as_it_says(plan_of):
 
 
 def test_names_in_a_file_are_text_however_it_was_saved(plan_of):
-    text = (
-        "seeds: 3, 4\nrates: [1e-3]\ncontrol: no\nrows:\n  no:\n  1.10: [--model.lr 1]\n  007: ~\n"
-    )
+    text = "seeds: 3, 4\nrates: [1e-3]\ncontrol: no\nrows:\n  no:\n  1.10: [--model.lr\xa01]\n  007: ~\n"
     Path("own.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     plan = plan_of("--config", "own.yaml")
     assert list(plan.rows) == ["no", "1.10", "007"]
+    assert plan.rows["1.10"].flags == ["--model.lr", "1"]
     assert (plan.seeds, plan.rows["007"].rates, plan.rows["007"].control) == ([3, 4], [0.001], "no")
 
 

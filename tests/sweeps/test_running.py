@@ -11,7 +11,7 @@ from scipy import stats
 
 from partco_lightning import PartCoError, PartCoWarning, sweep
 from partco_lightning.sweeps.processes import Places, visible_gpus
-from tests.support.commands import REPOSITORY, checkpoint, finish, metrics, partco, start
+from tests.support.commands import REPOSITORY, checkpoint, metrics, partco
 from tests.support.making import photo, same_weights, write_vit
 from tests.support.sweeps import Machine, shared_flags, table
 
@@ -39,12 +39,12 @@ def run(vit, cub, machine):
     return run
 
 
-def test_the_command_runs_a_host_of_the_working_folder_as_fit_does(vit, cub):
+def test_the_command_runs_a_host_of_the_working_folder_as_fit_does(vit, cub, capfd):
     shutil.copy(REPOSITORY / "examples" / "my_method.py", "mine.py")
     flags = [*shared_flags(vit, cub), "--data.cache_dir", "cache", "--partco.weight", "0"]
     row = "../mine: 50%=--model mine.SelfTraining"
-    command = ["-m", "partco_lightning", "sweep", "--out", "grid", "--seeds", 3, "--row", row]
-    output = finish(start(*command, "--", *flags))
+    partco("sweep", "--out", "grid", "--seeds", 3, "--row", row, "--", *flags)
+    output = capfd.readouterr().err
     partco("fit", *flags, "--model", "mine.SelfTraining", "--seed_everything", 3, "--out", "alone")
     (folder,) = Path("grid").glob("*/seed3")
     assert same_weights(*(checkpoint(run)["state_dict"] for run in (folder, "alone")), 1e-5)
