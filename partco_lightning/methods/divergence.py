@@ -40,6 +40,9 @@ class DivergenceWatch(Callback):
             self._check(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A progress bar has just reduced the epoch's metrics, on rank 0 alone. The other ranks must
+        # join that collective call before they make ours.
+        _ = trainer.callback_metrics
         self._check(trainer, pl_module)
 
     def _check(self, trainer: Trainer, model: LightningModule) -> None:

@@ -97,6 +97,7 @@ def agreement(first, second):
 def test_two_nodes_with_their_own_caches(vit, cub):
     command = ["fit", "--config", "cub.yaml", *small(vit, cub)]
     flags = ["--trainer.strategy=ddp", "--trainer.devices=1", "--trainer.num_nodes=2", "--out=run"]
+    flags += ["--trainer.enable_progress_bar=true"]  # which reads the metrics on rank 0 alone
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     nodes = [
         start(
