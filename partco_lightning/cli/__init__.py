@@ -65,6 +65,13 @@ def _run(args: list[str]) -> None:
         with importing("partco doctor"):
             from partco_lightning.doctor import examine
         examine()
+    elif command == "export":
+        if not options["backbone"]:
+            raise PartCoError("export needs --backbone, which writes the run's trained backbone.")
+        with importing("partco export"):
+            from partco_lightning.runs.exported_backbone import export_backbone
+        export_backbone(options["run"], options["out"])
+        print(f"The backbone is in {options['out']}.", file=sys.stderr)
     else:
         with importing("partco discover"):
             from partco_lightning.api import discover
@@ -98,6 +105,11 @@ def _parser() -> argparse.ArgumentParser:
     for name, text in COMMANDS.items():
         commands.add_parser(name, help=text)
     commands.add_parser("sweep", help="run rows of flags with several seeds, and write their table")
+    summary = "write a run's trained backbone as a folder that timm loads"
+    export = commands.add_parser("export", help=summary, description=summary)
+    export.add_argument("run", help="a run's folder, or a checkpoint")
+    export.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
+    export.add_argument("--backbone", action="store_true", help="export the backbone")
     summary = "check that each device and number format of this machine gives the right answer"
     commands.add_parser("doctor", help=summary, description=summary)
     add = discover.add_argument

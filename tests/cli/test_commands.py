@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from scipy.optimize import linear_sum_assignment
@@ -97,6 +98,13 @@ assert "faiss" not in sys.modules
     assert metrics("out")["all"] is None
 
 
+def test_export_writes_the_trained_backbone_for_timm(fit):
+    fit("--partco.weight", 0, "--trainer.max_epochs", 1, "--out", "run")
+    partco("export", "run", "--out", "exported", "--backbone")
+    exported = timm.create_model("local-dir:exported", pretrained=True).blocks[-1].mlp.fc1.weight
+    assert exported.equal(checkpoint("run")["state_dict"]["backbone.vit.blocks.2.mlp.fc1.weight"])
+
+
 def test_parts_draws_a_preview_and_writes_maps(vit, cub):
     partco("parts", "--config", "cub.yaml", *small(vit, cub), "--png", "true", "--out", "out")
     assert Image.open("out/parts.png").width > 1000
@@ -173,6 +181,7 @@ def test_discover_names_a_bad_flag_as_it_was_typed(photos, capsys, flags):
         ("fit --config cub.yaml --model.lrr=1", "Did you mean --model.lr?"),
         ("fit --batch-size 8", "Did you mean --data.batch_size?"),
         ("predict --dta.root photos", "Did you mean --data.root?"),
+        ("export run --out folder", "export needs --backbone"),
         ("sweep --out grid --row a=--model.lrr=1", "Did you mean --model.lr?"),
     ],
 )
