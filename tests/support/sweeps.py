@@ -1,6 +1,7 @@
 """Stand-ins for the processes of a sweep, since a real one takes seconds to import torch."""
 
 import contextlib
+import copy
 import csv
 import io
 import json
@@ -12,6 +13,8 @@ from partco_lightning import cli
 from partco_lightning.cli import row_check
 from partco_lightning.sweeps import processes, running
 from tests.support.commands import small
+
+_ANSWER, _REMEMBERED = row_check.RowChecker.answer, {}
 
 
 class Process:
@@ -48,6 +51,7 @@ class Machine:
         self.edit_answer = lambda answer: None
         self._splits, self._under_way = {}, []
         monkeypatch.setattr(processes, "start_module", self._start)
+        monkeypatch.setattr(row_check.RowChecker, "answer", _remembered_answer)
         monkeypatch.setattr(running, "_POLL_SECONDS", 0)
 
     def _start(self, module, arguments, environment, log=None):
@@ -90,6 +94,22 @@ class Machine:
         config["trainer"].setdefault("precision", "32-true")
         (out / "config.yaml").write_text(yaml.safe_dump(config))
         (out / "metrics.json").write_text(json.dumps(metrics))
+
+
+def _remembered_answer(checker, arguments):
+    """Rows that differ in their rate alone are checked once, unless they name a test's own file."""
+    if any(Path(word).exists() and not Path(word).is_absolute() for word in arguments):
+        return _ANSWER(checker, arguments)
+    others, rate = list(arguments), None
+    if "--model.lr" in others:
+        place = others.index("--model.lr")
+        rate, others[place : place + 2] = float(others[place + 1]), []
+    if tuple(others) not in _REMEMBERED:
+        _REMEMBERED[tuple(others)] = _ANSWER(checker, others)
+    answer = copy.deepcopy(_REMEMBERED[tuple(others)])
+    if rate is not None:
+        answer["config"]["model"]["init_args"]["lr"] = answer["settings"]["model.lr"] = rate
+    return answer
 
 
 def _images(config):

@@ -46,7 +46,8 @@ def test_the_manuals_file_reads_as_it_says(plan_of):
 
 
 def test_names_in_a_file_are_text_however_it_was_saved(plan_of):
-    text = "seeds: 3, 4\nrates: [1e-3]\ncontrol: no\nrows:\n  no:\n  1.10: [--model.lr\xa01]\n  007: ~\n"
+    text = "seeds: 3, 4\nrates: [1e-3]\ncontrol: no\n"
+    text += "rows:\n  no:\n  1.10: [--model.lr\xa01]\n  007: ~\n"
     Path("own.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     plan = plan_of("--config", "own.yaml")
     assert list(plan.rows) == ["no", "1.10", "007"]

@@ -153,6 +153,7 @@ def test_a_failed_row_can_be_mended_and_its_old_run_is_kept(run, machine):
 
 def test_real_runs_resume_diverge_and_start_from_one_another(run, machine, monkeypatch):
     machine.score = None
+    monkeypatch.setattr("partco_lightning.runs.writing.diagnostics", lambda *_: {})
     flags = ["--partco.weight", 0, "--trainer.max_epochs", 3]
     steps, interrupts = [], [4]
 
@@ -261,7 +262,7 @@ def test_the_cpu_takes_as_many_runs_as_asked():
 def test_every_mistake_is_found_before_any_run(run, machine, photos):
     Path("broken.py").write_text("from partco_lightning.methods import Nothing\n")
     mistakes = {
-        "--model.lr -1": "--model.lr is -1",
+        "--model.lr=-1": "--model.lr is -1",
         "--model.smoothing 0.5": "smoothing",
         "--data.root nowhere": "Check --data.root",
         "--model.backbone resnet18": "no patch tokens",
