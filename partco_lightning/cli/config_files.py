@@ -30,6 +30,6 @@ def with_configs_found(args: list[str]) -> tuple[list[str], list[dict[str, Any]]
 
 def _read(name: str, content: str | bytes) -> dict[str, Any]:
     config = parse_config(name, content, yaml.safe_load)
-    if config is not None and not isinstance(config, dict):
+    if not isinstance(config, dict):
         raise PartCoError(f"The config {name} holds no settings. Write them as `key: value`.")
-    return config or {}
+    return config

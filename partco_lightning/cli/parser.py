@@ -13,7 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from partco_lightning.data.datamodule import GCDDataModule
-from partco_lightning.errors import PartCoError, require_format, require_range
+from partco_lightning.errors import PartCoError, require_format, require_range, warn
 from partco_lightning.hardware import best_precision
 from partco_lightning.methods import Host, SimGCD, registry
 from partco_lightning.methods.record import checkpoint_file, read_checkpoint
@@ -21,6 +21,7 @@ from partco_lightning.parts.options import PYTHON_ONLY, Options
 from partco_lightning.runs import settings
 
 _HARDWARE = ("accelerator", "devices", "strategy", "num_nodes")
+_TOOLS = ("logger", "callbacks", "profiler", "plugins")
 
 
 class CommandLine(LightningCLI):
@@ -58,7 +59,6 @@ class CommandLine(LightningCLI):
         if self.command == "parts":
             add("--png", type=bool, default=False, help="Also write the authors' PNG part maps.")
         parser.add_class_arguments(Options, "partco", instantiate=False, skip=set(PYTHON_ONLY))
-        parser.set_defaults({"model": {"class_path": registry.name_of(SimGCD)}})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         config = _parse(parser, args)
@@ -70,6 +70,8 @@ class CommandLine(LightningCLI):
             defaults = self._restored(self.saved, config.data.root)
             config = _parse(parser, [f"--config={json.dumps(defaults, ensure_ascii=False)}", *args])
             config.data.image_size = record.image_size
+            if self.command == "fit":
+                _warn_of_lost_tools(self.saved, config.trainer)
         config.out = out
         if not isinstance(config.seed_everything, bool):
             require_range("seed_everything", config.seed_everything, 0, settings.MOST_SEED)
@@ -177,9 +179,21 @@ def _ours_behind(error: BaseException | None) -> PartCoError | None:
     return error
 
 
+def _warn_of_lost_tools(checkpoint: dict[str, Any], trainer: Namespace) -> None:
+    earlier = yaml.safe_load(checkpoint.get(settings.SAVED_CONFIG, "{}")).get("trainer", {})
+    lost = [f"--trainer.{name}" for name in _TOOLS if earlier.get(name) and not trainer[name]]
+    if lost:
+        warn(
+            f"The run had {' and '.join(lost)}, which a checkpoint does not restore, so it goes on "
+            "without. To keep them, resume with the run's first command and --ckpt_path."
+        )
+
+
 def _parse(parser: LightningArgumentParser, args: list[str]) -> Any:
+    # As the parser's default, SimGCD would pass its own defaults on to any host that replaces it.
+    usual_host = f"--model={registry.name_of(SimGCD)}"
     try:
-        return parser.parse_args(args)
+        return parser.parse_args([usual_host, *args])
     except ArgumentError as error:
         raise PartCoError(
             f"{str(error).strip()}\nCheck its spelling and value against `{parser.prog} --help`."

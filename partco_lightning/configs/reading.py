@@ -35,5 +35,5 @@ def parse_config(name: str, content: str | bytes, parse: Callable[[str], Any]) -
         problem = getattr(error, "problem", None) or getattr(error, "reason", error)
         raise PartCoError(
             f"The config {name} is not valid YAML{place}: {problem}. Check its quotes and "
-            "brackets, and indent with spaces."
+            "brackets, indent with spaces, and look for no-break spaces in pasted text."
         ) from error

@@ -25,9 +25,9 @@ from partco_lightning.methods import optimising, registry
 from partco_lightning.methods.divergence import Diverged, DivergenceWatch
 from partco_lightning.methods.epoch_boundary import close_finished_epoch
 from partco_lightning.methods.heads import unit
-from partco_lightning.methods.losses import STUDENT_TEMPERATURE
 from partco_lightning.methods.record import ModelRecord
 from partco_lightning.methods.starting import EarlierRun
+from partco_lightning.parts.recipes import STUDENT_TEMPERATURE
 from partco_lightning.runtime import derive_seed, evaluating, own_random_stream, run_seed, say
 
 _PUBLISHED_EPOCHS = 200

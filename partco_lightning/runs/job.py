@@ -11,8 +11,8 @@ from partco_lightning.data.datamodule import GCDDataModule
 from partco_lightning.hardware import Processor
 from partco_lightning.methods.divergence import Diverged
 from partco_lightning.methods.host import Host
-from partco_lightning.methods.losses import STUDENT_TEMPERATURE
 from partco_lightning.methods.record import read_checkpoint
+from partco_lightning.parts.recipes import STUDENT_TEMPERATURE
 from partco_lightning.plugin.callback import PartCoCallback
 from partco_lightning.runs.history import HistoryKeeper
 from partco_lightning.runs.resuming import prepare_resume

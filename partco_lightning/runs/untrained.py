@@ -49,7 +49,7 @@ def untrained_scores(host: Host) -> Scores | None:
     if not (feed.table.truth[feed.table.unlabelled] >= 0).any():
         return None
     with evaluating(host):
-        features = unit(feed.features(host.backbone))
+        features = unit(feed.features(host.backbone, host.data.answer_view()))
     try:
         return from_rank_zero(lambda: _score(host, features))
     except PartCoError as error:  # a classifier can train where k-means cannot sort

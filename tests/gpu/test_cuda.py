@@ -11,7 +11,17 @@ from torch.nn.utils import parameters_to_vector
 from examples import existing
 from partco_lightning import PartCoCallback, discover, predict
 from partco_lightning.features.tokens import TokensOnDevice
-from partco_lightning.methods import GCD, SelEx, SimGCD, Tuned
+from partco_lightning.methods import (
+    CMS,
+    GCD,
+    DebGCD,
+    HypSimGCD,
+    LegoGCD,
+    ProtoGCD,
+    SelEx,
+    SimGCD,
+    Tuned,
+)
 from tests.support.commands import (
     checkpoint,
     finish,
@@ -42,7 +52,7 @@ class FirstStep(Callback):
 
 def fit(host, data, *callbacks, recipe="release", accelerator="cuda", **options):
     seed_everything(0, verbose=False)
-    logits = "prototypes" if isinstance(host, SimGCD) else None
+    logits = getattr(host, "classifier", None)
     parts = PartCoCallback("backbone", logits, recipe=recipe)
     make_trainer(parts, *callbacks, accelerator=accelerator, **options).fit(host, datamodule=data)
     return host
@@ -107,7 +117,9 @@ class NoWaiting(Callback):
 
 
 @pytest.mark.parametrize("recipe", ["release", "paper"])
-@pytest.mark.parametrize("kind", [SimGCD, GCD, SelEx, Tuned])
+@pytest.mark.parametrize(
+    "kind", [SimGCD, GCD, SelEx, Tuned, ProtoGCD, DebGCD, HypSimGCD, LegoGCD, CMS]
+)
 def test_a_step_never_waits_for_the_gpu(vit, cub, kind, recipe):
     watch = NoWaiting()
     fit(kind(backbone=vit), make_data(cub, "cub"), watch, recipe=recipe, precision="bf16-mixed")

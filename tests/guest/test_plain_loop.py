@@ -173,7 +173,7 @@ def test_the_backbones_features_are_not_taken_for_logits():
         partco(batch, student[0](torch.cat(batch[0])))
 
 
-named(progress, message)def test_an_epochs_number_and_a_head_without_an_optimiser_are_named(progress, message):
+def test_an_epochs_number_and_a_head_without_an_optimiser_are_named():
     student, loader = make_student(), make_loader()
     partco, batch = PartCo(student[0], loader), next(iter(loader))
     with pytest.warns(PartCoWarning, match="epoch / epochs"):

@@ -11,7 +11,7 @@ import torch
 import yaml
 from torch import nn
 
-from partco_lightning import PartCoError, Results
+from partco_lightning import PartCoError, PartCoWarning, Results
 from partco_lightning.methods import Host, registry
 from partco_lightning.parts import recipes
 from tests.support.commands import (
@@ -65,6 +65,21 @@ def test_it_trains_from_the_cache_with_parts_and_logs_into_its_run(flags):
     assert metrics("run")["logged"]["loss"] == history["loss"]["4"]
     assert list(Path("cache/tokens").rglob("*.safetensors"))
     assert [path.parts[0] for path in Path().rglob("metrics.csv")] == ["run"]
+
+
+@pytest.mark.parametrize(("given", "rate"), [([], 0.02), (["--model.lr", 0.3], 0.3)])
+def test_its_own_defaults_hold_unless_a_flag_is_given(flags, given, rate):
+    text = Path("my_method.py").read_text().replace("0.7, ", "0.7, lr: float = 0.02, ")
+    Path("my_method.py").write_text(text.replace("__init__(**kwargs", "__init__(lr=lr, **kwargs"))
+    partco("fit", *given, *flags, *OWN, "--trainer.max_epochs", 0, "--out", "run")
+    assert checkpoint("run")["hyper_parameters"]["lr"] == rate
+
+
+def test_a_logger_that_resuming_would_drop_is_named(flags):
+    logger = ["--trainer.logger", "CSVLogger", "--trainer.logger.save_dir", "."]
+    partco("fit", *OWN, *flags, *logger, "--trainer.max_steps", 3, "--out", "run")
+    with pytest.raises(PartCoWarning, match=r"had --trainer\.logger"):
+        partco("fit", *OWN, "--ckpt_path", "run")
 
 
 def test_its_checkpoint_opens_once_the_caller_names_it(flags, capsys):
