@@ -12,7 +12,9 @@ from partco_lightning.errors import PartCoError
 def as_list(labels: Any, what: str) -> list[Any]:
     """Plain Python values, from a list, an array, a tensor or a pandas column."""
     if hasattr(labels, "isna"):  # pandas has missing values of its own
-        labels = np.where(labels.isna(), None, np.asarray(labels.astype(object)))
+        missing = np.asarray(labels.isna())
+        labels = np.array(labels.astype(object))
+        labels[missing] = None
     if not hasattr(labels, "tolist") and hasattr(labels, "__array__"):
         labels = np.asarray(labels)
     if (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from contextlib import contextmanager
+from functools import lru_cache
 from importlib import metadata
 from typing import Collection, Iterator
 
@@ -29,6 +30,7 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(map(int, numbers.group().split("."))) if numbers else ()
 
 
+@lru_cache(maxsize=None)  # each lookup searches the whole environment
 def installed(package: str) -> str | None:
     try:
         return metadata.version(package)
@@ -36,6 +38,7 @@ def installed(package: str) -> str | None:
         return None
 
 
+@lru_cache(maxsize=1)
 def lower_bounds() -> dict[str, str]:
     """Of the packages that the whole product needs. It can do without faiss."""
     if installed("partco-lightning") is None:

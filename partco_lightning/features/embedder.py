@@ -42,7 +42,7 @@ class BackboneEmbedder:
     """Maps images to the unit features of a model, and remembers them by the images' content.
 
     Args:
-        source: A timm ViT's name, a Hugging Face DINOv2's name, or a local folder with either.
+        source: A backbone's Hugging Face or timm name, or its local path.
         view: `centre` is the centre crop that runs sort by, and `whole` the squeezed image.
         image_size: Side of a view in pixels. By default 224, or a run's own.
         device: By default a GPU, if there is one.

@@ -20,7 +20,7 @@ from partco_lightning.runtime import derive_seed
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom."""
 
-_CROP_SHARE = 0.875
+CROP_SHARE = 0.875
 
 
 class Boxes:
@@ -85,7 +85,7 @@ class Renderer:
 
     def least_side(self, view: View, row: int = 0) -> int:
         """The short side at which to decode an image, so that its view loses no detail."""
-        side = 2 * round(self.size / _CROP_SHARE)
+        side = 2 * round(self.size / CROP_SHARE)
         if view.boxes is None:
             return side
         left, top, right, bottom = view.boxes[row]
@@ -115,6 +115,6 @@ def _placement(view: View, width: int, height: int, key: str, row: int) -> tuple
     if view.kind == "crop":
         draw = random.Random(derive_seed(key, view.number))
         across, down, flip = draw.random(), draw.random(), draw.random() < 0.5
-    side = min(width, height) * _CROP_SHARE
+    side = min(width, height) * CROP_SHARE
     left, top = across * (width - side), down * (height - side)
     return (left, top, left + side, top + side), flip

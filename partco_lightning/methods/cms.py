@@ -14,9 +14,10 @@ from partco_lightning.features.views import View
 from partco_lightning.methods import losses, mean_shift
 from partco_lightning.methods.epoch_state import EpochState
 from partco_lightning.methods.heads import BOTTLENECK, Projector, Prototypes, unit
-from partco_lightning.methods.host import Host, Predictions
+from partco_lightning.methods.host import Host
 from partco_lightning.methods.mean_shift import Kernel, Members
 from partco_lightning.methods.record import ModelRecord
+from partco_lightning.methods.sorter import Predictions
 from partco_lightning.runtime import full_precision
 
 _SAVED = "partco_members"

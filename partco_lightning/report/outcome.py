@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from partco_lightning.datasets.table import Table
-from partco_lightning.methods.host import Predictions
 from partco_lightning.methods.record import ModelRecord
+from partco_lightning.methods.sorter import Predictions
 from partco_lightning.metrics import GROUPS, match_clusters, scores_of_matched
 
 History = dict[str, dict[int, float | None]]

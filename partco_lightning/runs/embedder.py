@@ -16,7 +16,7 @@ class Embedder(BackboneEmbedder):
     A backbone gives its class token. A run gives what its `embeddings.npy` holds.
 
     Args:
-        source: A timm ViT's name, a Hugging Face DINOv2's name, or a local folder with either.
+        source: A backbone's Hugging Face or timm name, or its local path.
             Or a run's folder, or a checkpoint of one.
         view: `centre` is the centre crop, or the run's own zoom. `whole` is the squeezed image.
         image_size: Side of a view in pixels. By default 224, or a run's own.

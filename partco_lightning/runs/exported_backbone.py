@@ -9,7 +9,7 @@ from safetensors.torch import save
 from partco_lightning.backbones import Backbone, to_timm
 from partco_lightning.backbones.weights import Weights, below, load_strictly
 from partco_lightning.errors import PartCoError
-from partco_lightning.features.views import _CROP_SHARE
+from partco_lightning.features.views import CROP_SHARE
 from partco_lightning.files import write_whole
 from partco_lightning.methods.record import read_checkpoint
 from partco_lightning.runtime import say
@@ -30,7 +30,7 @@ def export_backbone(run: str | Path, out: str | Path) -> Path:
     state = checkpoint["state_dict"]
     backbone = Backbone(record.architecture, trainable_blocks=0)
     load_strictly(backbone, below("backbone.", state), run)
-    config = to_timm.timm_config(backbone, record.image_size, _CROP_SHARE)
+    config = to_timm.timm_config(backbone, record.image_size, CROP_SHARE)
     weights = to_timm.timm_weights(backbone, record.image_size)
     difference = to_timm.difference(backbone, config, weights)
     if not difference <= _MOST_DIFFERENCE:

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from partco_lightning.files import write_whole
 from partco_lightning.methods import registry
 from partco_lightning.methods.host import Host
 from partco_lightning.methods.record import ModelRecord
+from partco_lightning.requirements import installed
 
 Config = dict[str, Any]
 
@@ -72,7 +72,7 @@ def as_yaml(config: Config) -> str:
 
 
 def write_config(folder: Path, config: Config, split: str) -> None:
-    versions = ", ".join(f"{package} {version(package)}" for package in _PACKAGES)
+    versions = ", ".join(f"{package} {installed(package)}" for package in _PACKAGES)
     write_whole(folder / "config.yaml", f"# {versions}\n# split hash: {split}\n{as_yaml(config)}")
 
 

@@ -11,7 +11,8 @@ from partco_lightning.clustering.discoverer import Discoverer
 from partco_lightning.distributed import from_rank_zero
 from partco_lightning.errors import PartCoError, warn
 from partco_lightning.methods.heads import unit
-from partco_lightning.methods.host import Host, Predictions
+from partco_lightning.methods.host import Host
+from partco_lightning.methods.sorter import Predictions
 from partco_lightning.report.outcome import Outcome, Scores
 from partco_lightning.runtime import evaluating, run_seed
 

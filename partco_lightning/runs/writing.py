@@ -17,7 +17,8 @@ from partco_lightning.distributed import gather
 from partco_lightning.errors import PartCoError, warn
 from partco_lightning.features.feed import ImageFeed
 from partco_lightning.files import write_whole
-from partco_lightning.methods.host import Host, Predictions
+from partco_lightning.methods.host import Host
+from partco_lightning.methods.sorter import Predictions
 from partco_lightning.report.diagnostics import diagnostics
 from partco_lightning.report.html import write_report
 from partco_lightning.report.outcome import Outcome, Scores
