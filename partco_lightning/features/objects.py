@@ -10,12 +10,13 @@ from torch import Tensor
 
 from partco_lightning.backbones import Backbone
 from partco_lightning.features.views import Box
-from partco_lightning.parts.foreground import HalfSpace, by_attention
+from partco_lightning.parts.foreground import HalfSpace, by_first_component, correction
 from partco_lightning.runtime import evaluating, full_precision
 
 _THRESHOLD = 0.6
 _RIDGE = 0.01
 _LEAST_BLOB = 0.25  # of the largest
+_PEAK_SHARE = 0.4
 _MARGIN = 1.15
 _LEAST_SIDE = 0.25  # of the image's short side
 _WHOLE_FRAME = (0.0, 0.0, 1.0, 1.0)
@@ -23,9 +24,15 @@ _WHOLE_FRAME = (0.0, 0.0, 1.0, 1.0)
 
 @dataclass(frozen=True)
 class ObjectMask:
-    """The foreground, read off the tokens of the frozen blocks, which training leaves alone."""
+    """The foreground, read off the tokens of the frozen blocks, which training leaves alone.
+
+    Attributes:
+        strongest_only: Keep each image's strongest blob alone. A foreground that was fitted to the
+            attention also takes in scraps of ground, and a camera's time stamp.
+    """
 
     foreground: HalfSpace
+    strongest_only: bool = False
 
     @classmethod
     def fit(cls, backbone: Backbone, tokens: Tensor) -> "ObjectMask":
@@ -33,7 +40,9 @@ class ObjectMask:
         with evaluating(backbone), full_precision(tokens):
             final = backbone.dense(tokens).float()
             attention = backbone.attention(tokens).float()
-            depth = by_attention(final, attention, _THRESHOLD).depth(final)
+            usual = by_first_component(final, _THRESHOLD)
+            corrected = correction(usual, final, attention)
+            depth = (corrected or usual).depth(final)
         points = _standardised_patches(backbone, tokens).flatten(0, 2).cpu().double()
         depth = depth.flatten().cpu().double()
         centred = points - points.mean(dim=0)
@@ -41,13 +50,24 @@ class ObjectMask:
         scatter += _RIDGE * scatter.diagonal().mean().clamp_min(1e-12) * torch.eye(len(scatter))
         direction = torch.linalg.solve(scatter, centred.T @ depth / len(centred))
         cutoff = points.mean(dim=0) @ direction - depth.mean()
-        return cls(HalfSpace(direction.float(), cutoff.float()))
+        return cls(HalfSpace(direction.float(), cutoff.float()), corrected is not None)
 
     def __call__(self, backbone: Backbone, tokens: Tensor) -> np.ndarray:
         """(images, rows, columns), for tokens from `prefix`."""
         patches = _standardised_patches(backbone, tokens).cpu()
         with full_precision(patches):
-            return (self.foreground.depth(patches) > 0).numpy()
+            depths = self.foreground.depth(patches).numpy()
+        return np.stack(list(map(strongest_blob, depths))) if self.strongest_only else depths > 0
+
+
+def strongest_blob(depth: np.ndarray) -> np.ndarray:
+    """The mask of the blob that reaches deepest into the foreground, summed over its patches."""
+    depth = ndimage.uniform_filter(depth, 3)
+    blobs, count = ndimage.label(depth > max(0, _PEAK_SHARE * depth.max()), np.ones((3, 3)))
+    if not count:
+        return blobs > 0
+    strengths = np.bincount(blobs.ravel(), weights=depth.ravel())[1:]
+    return blobs == 1 + strengths.argmax()
 
 
 def square_around(mask: np.ndarray, aspect: float) -> Box:

@@ -49,8 +49,12 @@ class ZoomRule:
         return View("box", boxes=Boxes(boxes, len(feed.table)))
 
     def store(self, checkpoint: dict[str, Any]) -> None:
-        fields = {**self.mask.foreground._asdict(), "centred_side": self.centred_side}
-        checkpoint[_KEY] = {"format": _FORMAT, **fields}
+        checkpoint[_KEY] = {
+            "format": _FORMAT,
+            **self.mask.foreground._asdict(),
+            "strongest_only": self.mask.strongest_only,
+            "centred_side": self.centred_side,
+        }
 
     @classmethod
     def of(cls, checkpoint: dict[str, Any]) -> "ZoomRule | None":
@@ -59,7 +63,7 @@ class ZoomRule:
         saved = checkpoint[_KEY]
         require_format("The checkpoint's zoom", saved["format"], _FORMAT)
         foreground = HalfSpace(saved["direction"].cpu(), saved["cutoff"].cpu())
-        return cls(ObjectMask(foreground), saved["centred_side"])
+        return cls(ObjectMask(foreground, saved["strongest_only"]), saved["centred_side"])
 
     def _object_boxes(self, feed: ImageFeed, backbone: Backbone, folder: Path) -> Tensor:
         def find(rows: list[int]) -> Tensor:
@@ -68,7 +72,7 @@ class ZoomRule:
             return torch.tensor(boxes, dtype=torch.double)
 
         size, precision = feed.pixels.renderer.size, feed.processor.precision
-        source = (backbone.prefix_fingerprint(), size, precision)
+        source = (backbone.prefix_fingerprint(), size, precision, self.mask.strongest_only)
         store = Store(folder / fingerprint(source, tensors=self.mask.foreground._asdict()))
         keys = feed.table.keys
         if store.missing(keys):

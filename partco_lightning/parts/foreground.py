@@ -53,8 +53,8 @@ def by_first_component(tokens: Tensor, threshold: float) -> HalfSpace:
     return HalfSpace(direction, scores.min() + threshold * (scores.max() - scores.min()))
 
 
-def by_attention(tokens: Tensor, attention: Tensor, threshold: float) -> HalfSpace:
-    """The first component if it holds what the class token attends to, or else a fit to that.
+def correction(usual: HalfSpace, tokens: Tensor, attention: Tensor) -> HalfSpace | None:
+    """A fit to what the class token attends to, unless the `usual` foreground holds that.
 
     A camera trap's animals are small and off centre, so its first component finds the ground.
     `attention` is (images, heads, rows, columns).
@@ -65,10 +65,9 @@ def by_attention(tokens: Tensor, attention: Tensor, threshold: float) -> HalfSpa
     attended = patches[strength >= strength.quantile(_ATTENDED, dim=1, keepdim=True)]
     ignored = patches[strength <= strength.quantile(_IGNORED, dim=1, keepdim=True)]
 
-    usual = by_first_component(tokens, threshold)
     held, wrongly_held = ((usual.depth(some) > 0).float().mean() for some in (attended, ignored))
     if held - wrongly_held >= _LEAST_AGREEMENT:
-        return usual
+        return None
     return _discriminant(attended, ignored)
 
 

@@ -15,8 +15,8 @@ from partco_lightning.kmeans.lloyd import Clustering, kmeans
 from partco_lightning.kmeans.with_faiss import faiss_kmeans
 from partco_lightning.parts.foreground import (
     HalfSpace,
-    by_attention,
     by_first_component,
+    correction,
     principal_axes,
 )
 from partco_lightning.runtime import full_precision
@@ -138,14 +138,15 @@ def choose_sample(labels: Tensor) -> Tensor:
 
 
 def _foreground(tokens: Tensor, attention: Tensor | None, settings: LabellerSettings) -> HalfSpace:
+    usual = by_first_component(tokens, settings.foreground_threshold)
     if settings.foreground == "component":
-        return by_first_component(tokens, settings.foreground_threshold)
+        return usual
     if attention is None:
         raise PartCoError(
             "The foreground 'attention' needs one of our backbones and GCDDataModule, whose maps "
             "come from that backbone. Choose the foreground 'component'."
         )
-    return by_attention(tokens, attention.float(), settings.foreground_threshold)
+    return correction(usual, tokens, attention.float()) or usual
 
 
 def _check_share(foreground: int, patches: int) -> None:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from partco_lightning import Embedder, PartCoError, Results, predict
 from partco_lightning.data.sampler import HalfLabelledBatches
-from partco_lightning.features.objects import square_around
+from partco_lightning.features.objects import square_around, strongest_blob
 from partco_lightning.features.views import CENTRE, ZOOM
 from partco_lightning.hardware import Processor
 from partco_lightning.methods import SimGCD
@@ -63,6 +63,14 @@ def test_a_square_holds_the_large_blobs_and_stays_in_the_frame():
     assert square_around(mask, 2) == (0, 0, 1, 1)
     mask[3:7, 9], mask[3:7, 8], mask[0, 0] = True, True, True
     assert square_around(mask, 2) == pytest.approx((0.77, 0.27, 1, 0.73))
+
+
+def test_a_small_strong_blob_wins_over_a_time_stamp_and_faint_ground():
+    depth = np.full((16, 16), -0.1)
+    depth[0], depth[11:], depth[4:7, 9:12] = 1, 0.2, 3
+    rows, columns = np.nonzero(strongest_blob(depth))
+    assert (rows.mean(), columns.mean()) == (5, 10)
+    assert not strongest_blob(-np.ones((16, 16))).any()
 
 
 def test_each_box_is_a_square_around_its_object(scenes, vit):
