@@ -71,6 +71,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(fit, overlay):
     assert rows("whole") == rows("run")
 
 
+@pytest.mark.filterwarnings("ignore:The run had --trainer.callbacks")
 def test_a_checkpoint_from_the_middle_of_an_epoch_resumes_too(fit):
     settings = {"dirpath": "steps", "filename": "fourth", "every_n_train_steps": 4}
     callback = json.dumps({"class_path": "ModelCheckpoint", "init_args": settings})
