@@ -9,7 +9,7 @@ from tests.support.commands import REPOSITORY, finish, start
 PACKAGE = REPOSITORY / "partco_lightning"
 GUEST = ["plugin", "parts", "backbones", "kmeans"]
 GUEST += ["runtime", "queueing", "distributed", "requirements", "errors"]
-SHARED = ["labels", "locks", "hardware", "files", "configs"]
+SHARED = ["cache_folder", "labels", "locks", "hardware", "files", "configs"]
 WITHOUT_LIGHTNING = ["features", "datasets", "clustering", "metrics", *SHARED]
 WITH_LIGHTNING = ["cli", "doctor", "api", "sweeps", "runs", "report", "methods", "data"]
 LAYERS = [*WITH_LIGHTNING, *WITHOUT_LIGHTNING, *GUEST]

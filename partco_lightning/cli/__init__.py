@@ -23,6 +23,8 @@ COMMANDS = {
 }
 _IN_DISCOVER = {
     "--data.cache_dir": "--cache-dir",
+    "--data.class_depth": "--class-depth",
+    "--data.label_column": "--label-column",
     " To start from its weights, use --model.init_from.": " Choose another folder with --out.",
 }
 
@@ -66,16 +68,28 @@ def _run(args: list[str]) -> None:
             from partco_lightning.doctor import examine
         examine()
     elif command == "export":
-        if not options["backbone"]:
-            raise PartCoError("export needs --backbone, which writes the run's trained backbone.")
-        with importing("partco export"):
-            from partco_lightning.runs.exported_backbone import export_backbone
-        export_backbone(options["run"], options["out"])
-        print(f"The backbone is in {options['out']}.", file=sys.stderr)
+        _export(**options)
+    elif command == "cache":
+        with importing("partco cache", ["platformdirs"]):
+            from partco_lightning.cache_folder import show_cache
+        show_cache(**options)
     else:
         with importing("partco discover"):
             from partco_lightning.api import discover
         discover(**options)
+
+
+def _export(run: str, out: str, backbone: bool, copy: bool, root: str | None) -> None:
+    if backbone and (copy or root):
+        raise PartCoError("--copy and --root are for the classes. Leave them out with --backbone.")
+    with importing("partco export"):
+        from partco_lightning.runs.exported_backbone import export_backbone
+        from partco_lightning.runs.exported_classes import export_classes
+    if backbone:
+        export_backbone(run, out)
+        print(f"The backbone is in {out}.", file=sys.stderr)
+    else:
+        export_classes(run, out, copy=copy, root=root)
 
 
 def as_typed(problem: object, args: list[str]) -> str:
@@ -105,11 +119,20 @@ def _parser() -> argparse.ArgumentParser:
     for name, text in COMMANDS.items():
         commands.add_parser(name, help=text)
     commands.add_parser("sweep", help="run rows of flags with several seeds, and write their table")
-    summary = "write a run's trained backbone as a folder that timm loads"
+    summary = "write a run's classes as a CSV, folders and XMP sidecars; or its trained backbone"
     export = commands.add_parser("export", help=summary, description=summary)
-    export.add_argument("run", help="a run's folder, or a checkpoint")
+    export.add_argument("run", help="a run's folder; with --backbone, a checkpoint serves too")
     export.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
-    export.add_argument("--backbone", action="store_true", help="export the backbone")
+    export.add_argument("--backbone", action="store_true", help="write the backbone, for timm")
+    export.add_argument("--copy", action="store_true", help="copy the images, instead of linking")
+    export.add_argument("--root", help="where the images are now, if they have moved")
+    summary = "show what the cache holds, and prune it"
+    cache = commands.add_parser("cache", help=summary, description=summary)
+    cache.add_argument("--cache-dir", help="default: your cache folder")
+    cache.add_argument("--prune", action="store_true", help="remove what has long been unused")
+    cache.add_argument(
+        "--unused-for", type=float, default=30, metavar="DAYS", help="default: 30; 0 is everything"
+    )
     summary = "check that each device and number format of this machine gives the right answer"
     commands.add_parser("doctor", help=summary, description=summary)
     add = discover.add_argument
@@ -121,6 +144,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--backbone", help="default: facebook/dinov2-small on a CPU, -base on a GPU")
     add("--cache-dir", help="where tokens and part maps go (default: your cache folder)")
     add("--seed", type=int, default=0, help="seeds the training and the clustering")
+    add("--class-depth", type=int, default=1, help="2 if the classes lie in folders of sites")
+    add("--label-column", default="label", help="the column of --labels that holds them")
+    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     return parser
 
 

@@ -1,5 +1,6 @@
 """One tensor per image on disk, in memory-mapped shards that several processes build together."""
 
+import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -30,6 +31,8 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        with suppress(OSError):
+            os.utime(folder)  # `partco cache` takes this for its last use
         self._rows: dict[str, tuple[Tensor, int]] = {}
         self._unsaved: dict[str, Tensor] = {}
         paths = sorted(folder.glob("*.safetensors"))

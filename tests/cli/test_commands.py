@@ -182,7 +182,7 @@ def test_discover_names_a_bad_flag_as_it_was_typed(photos, capsys, flags):
         ("fit --config cub.yaml --model.lrr=1", "Did you mean --model.lr?"),
         ("fit --batch-size 8", "Did you mean --data.batch_size?"),
         ("predict --dta.root photos", "Did you mean --data.root?"),
-        ("export run --out folder", "export needs --backbone"),
+        ("export run --out folder --backbone --copy", "Leave them out with --backbone"),
         ("sweep --out grid --row a=--model.lrr=1", "Did you mean --model.lr?"),
     ],
 )

@@ -1,0 +1,107 @@
+"""`partco export` and `partco cache`."""
+
+import json
+import os
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import yaml
+
+from partco_lightning.datasets.labels_csv import from_text, to_csv
+from tests.support.commands import partco, rows
+from tests.support.making import photo, save
+
+SORTED = {
+    "a/1.png": "../../outside",
+    "b/1.png": "../../outside",
+    "b/1.jpg": "../../outside",
+    "c.png": "..",
+    "d.png": "/etc",
+    "e.png": "Fox",
+    "f.png": "=<b>&é",
+    "g.png": "CON",
+    "h.png": "鳥" * 200,
+}
+LABELLED = {"fox/0.png": "fox"}
+
+
+@pytest.fixture
+def run(tmp_path):
+    for number, path in enumerate({**SORTED, **LABELLED}):
+        save(photo(number, 0), tmp_path / "photos" / path)
+    folder = tmp_path / "run"
+    folder.mkdir()
+    found = [(path, 1, name, 0.5) for path, name in SORTED.items()]
+    (folder / "predictions.csv").write_bytes(
+        to_csv(("path", "cluster", "name", "confidence"), found)
+    )
+    (folder / "labelled.csv").write_text("path,cluster,name\nfox/0.png,0,fox\n")
+    (folder / "metrics.json").write_text(json.dumps({"format": 1, "labelled": 1}))
+    data = {"dataset": "folder", "root": str(tmp_path / "photos")}
+    (folder / "config.yaml").write_text(yaml.safe_dump({"data": data}))
+    return folder
+
+
+def files_below(folder):
+    return {path: path.lstat().st_mtime_ns for path in Path(folder).rglob("*")}
+
+
+def keywords(sidecar):
+    subject = ElementTree.parse(sidecar).find(".//{http://purl.org/dc/elements/1.1/}subject")
+    return [item.text for item in subject.findall(".//{*}li")]
+
+
+@pytest.mark.parametrize("copy", [[], ["--copy"]])
+def test_every_image_is_exported_under_its_class_and_nothing_else_changes(run, tmp_path, copy):
+    before = files_below(tmp_path)
+    partco("export", run, "--out", "out", *copy)
+    out, exported = tmp_path / "out", rows("out", "classes.csv")
+    assert {row["path"]: from_text(row["class"]) for row in exported} == SORTED | LABELLED
+    assert [row["path"] for row in exported if row["source"] == "person"] == list(LABELLED)
+    for row in exported:
+        file = out / row["file"]
+        assert file.parent.resolve().parent == out / "classes"
+        assert file.is_symlink() != bool(copy)
+        assert file.read_bytes() == (tmp_path / "photos" / row["path"]).read_bytes()
+        for sidecar in (f"{file}.xmp", file.with_suffix(".xmp")):
+            assert keywords(sidecar) == [from_text(row["class"])]
+    assert len({path.name.lower() for path in (out / "classes").iterdir()}) == 8
+    after = files_below(tmp_path)
+    assert {path: stamp for path, stamp in after.items() if not path.is_relative_to(out)} == before
+
+
+@pytest.mark.parametrize(("out", "message"), [("run", "not empty"), ("photos/new", "inside the")])
+def test_an_export_goes_to_an_empty_folder_outside_the_photographs(run, capsys, out, message):
+    with pytest.raises(SystemExit):
+        partco("export", run, "--out", out)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("always:1 images are not in")
+def test_moved_and_missing_images(run, capsys):
+    Path("photos").rename("moved")
+    Path("moved/c.png").unlink()
+    partco("export", run, "--out", "out", "--root", "moved")
+    assert "such as c.png" in capsys.readouterr().err
+    assert [row["path"] for row in rows("out", "classes.csv") if not row["file"]] == ["c.png"]
+    assert Path("out/classes/fox-2/0.png").resolve() == Path("moved/fox/0.png").resolve()
+
+
+def test_pruning_removes_only_our_own_unused_entries(capsys):
+    old, fresh, foreign = (Path("cache/tokens", n) for n in ("a" * 20 + "-whole", "b" * 20, "mine"))
+    long_ago = (time.time() - 40 * 24 * 3600,) * 2
+    for folder in (old, fresh, foreign):
+        folder.mkdir(parents=True)
+        (folder / "shard").write_bytes(bytes(1_500_000))
+    for folder in (old, foreign):
+        os.utime(folder, long_ago)
+    partco("cache")
+    assert "holds 3.0 MB" in (shown := capsys.readouterr().out)
+    assert "--prune removes 1.5 MB" in shown
+    assert old.exists()
+    partco("cache", "--prune")
+    assert [folder.exists() for folder in (old, fresh, foreign)] == [False, True, True]
+    partco("cache", "--prune", "--unused-for", 0)
+    assert [folder.exists() for folder in (fresh, foreign)] == [False, True]
