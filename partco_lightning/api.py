@@ -41,6 +41,9 @@ def discover(
     backbone: str | Path | None = None,
     cache_dir: str | Path | None = None,
     seed: int = 0,
+    class_depth: int = 1,
+    label_column: str = "label",
+    device: str | torch.device | None = None,
 ) -> Path:
     """Sort the unlabelled photographs into known and new classes. Returns the results' folder.
 
@@ -55,6 +58,9 @@ def discover(
         backbone: By default DINOv2: the base model on a GPU, the small one on a CPU.
         cache_dir: Where tokens and part maps go. By default the user's cache folder.
         seed: Seeds the training and the clustering.
+        class_depth: How deep the classes' folders lie, such as 2 for site/species.
+        label_column: The column of `labels` that holds them.
+        device: Such as `cpu` or `cuda:1`. By default a GPU, if there is one.
     """
     epochs = require_integer("epochs", 20 if epochs is None else epochs, 0, 100_000)
     seed = require_integer("seed", seed, 0, settings.MOST_SEED)
@@ -62,12 +68,15 @@ def discover(
     if num_classes not in (None, "auto"):
         count = require_integer("num_classes", num_classes, 1)
     recipe = yaml.safe_load((CONFIGS / "tuned.yaml").read_text())
-    size = "base" if torch.cuda.is_available() else "small"
+    processor = Processor.choose(device)
+    size = "base" if processor.device.type == "cuda" else "small"
     backbone = str(backbone or f"facebook/dinov2-{size}")
     host = Tuned(**recipe["model"]["init_args"], backbone=backbone, num_classes=count)
     keep_outside(Path(photos), out, None)
     given = _texts(dataset="folder", root=photos, labels=labels, cache_dir=cache_dir)
-    data, processor = GCDDataModule(**given), Processor.choose()
+    given |= {"class_depth": require_integer("class_depth", class_depth, 1)}
+    given |= {"label_column": str(label_column)}
+    data = GCDDataModule(**given)
     data.batch_size = _batch_size(data.table(), count)
     config = _complete(
         seed,
@@ -198,8 +207,9 @@ def _complete(seed: int, model: Config, data: Config, partco: Config, trainer: C
 
 
 def _trainer(config: Config, processor: Processor) -> Trainer:
+    index = processor.device.index
     return Trainer(
-        **config["trainer"],
+        **{**config["trainer"], "devices": 1 if index is None else [index]},
         accelerator=processor.device.type,
         callbacks=[TQDMProgressBar()],
         enable_checkpointing=False,

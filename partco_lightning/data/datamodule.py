@@ -16,6 +16,8 @@ from partco_lightning.backbones.statistics import Normalisation, normalisation_o
 from partco_lightning.data.batches import TwoViews
 from partco_lightning.data.png_maps import png_names, read_png_maps
 from partco_lightning.data.sampler import FirstView, HalfLabelledBatches, training_views
+from partco_lightning.datasets.first_release import as_first_released
+from partco_lightning.datasets.folder import FolderRule
 from partco_lightning.datasets.load import DATASETS, Split, load_table, with_holdout
 from partco_lightning.datasets.split import SplitRule
 from partco_lightning.datasets.table import Table
@@ -87,6 +89,8 @@ class GCDDataModule(LightningDataModule):
             same mean size.
         part_image_size: Label the parts in images of this side, such as 448, and then reduce the
             maps to the model's grid.
+        class_depth: For `folder`, how deep the classes' folders lie, such as 2 for site/species.
+        label_column: For `folder`, the column of `labels` that holds them.
     """
 
     def __init__(
@@ -117,6 +121,8 @@ class GCDDataModule(LightningDataModule):
         imbalance: float | None = None,
         zoom: Zoom = "none",
         part_image_size: int | None = None,
+        class_depth: int = 1,
+        label_column: str = "label",
     ) -> None:
         super().__init__()
         require_choice("dataset", dataset, DATASETS)
@@ -144,6 +150,7 @@ class GCDDataModule(LightningDataModule):
         self.zoom = zoom
         self.parts: PartMaps | None = None
         self._rule = SplitRule(old_classes, num_old_classes, labelled_share, split_seed, imbalance)
+        self._folders = FolderRule(class_depth, label_column)
         self._labels_file, self._png_folder = _path(labels), _path(part_maps)
         self._part_source = PartSource(part_backbone, part_features, part_image_size)
         self._normalisation = normalisation and _checked(*normalisation)
@@ -232,9 +239,16 @@ class GCDDataModule(LightningDataModule):
         """The images of a split, read and checked once."""
         if split not in self._tables:
             files = (self.root, self._labels_file, self.download, self.cache_dir)
-            table = load_table(self.dataset, split, *files, self._rule)
+            table = load_table(self.dataset, split, *files, self._rule, self._folders)
             self._tables[split] = with_holdout(table, split, self.holdout)
         return self._tables[split]
+
+    def table_as_first_released(self) -> Table | None:
+        """What that release made of a folder."""
+        if self.dataset != "folder" or self.root is None:
+            return None
+        table = as_first_released(self.root, self._labels_file, self.cache_dir)
+        return None if table is None else with_holdout(table, "train", self.holdout)
 
     def feed(self, split: Split = "train") -> ImageFeed:
         """What serves a split to the model: pixels or, to our hosts, cached tokens."""

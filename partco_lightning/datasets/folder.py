@@ -1,30 +1,58 @@
 """A folder of photographs: each sub-folder is a known class, and the rest is to be sorted."""
 
-import os
-import posixpath
-import unicodedata
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from partco_lightning.datasets.labels_csv import plain_name, read_labels
+from partco_lightning.datasets.given_labels import given_labels, spelled_alike
+from partco_lightning.datasets.labels_csv import plain_name
+from partco_lightning.datasets.listing import list_images
 from partco_lightning.datasets.table import Table
-from partco_lightning.errors import PartCoError
+from partco_lightning.errors import require_integer, warn
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp", ".heic", ".heif")
-MAX_IMAGES = 2_000_000
 _UNLABELLED = ("unlabelled", "unlabeled")
-_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
 
-def read_folder(root: Path, labels_file: Path | None = None, sort_all: bool = False) -> Table:
+@dataclass(frozen=True)
+class FolderRule:
+    """Where the labels are: how deep the classes' folders lie, and in which column of a CSV."""
+
+    class_depth: int = 1
+    label_column: str = "label"
+
+    def __post_init__(self) -> None:
+        require_integer("class_depth", self.class_depth, 1, 100)
+
+
+USUAL_FOLDERS = FolderRule()
+
+
+def read_folder(
+    root: Path,
+    labels_file: Path | None = None,
+    sort_all: bool = False,
+    rule: FolderRule = USUAL_FOLDERS,
+) -> Table:
     """List `root`. Rows of `labels_file` override the folders; `sort_all` ignores both."""
     paths, skipped = list_images(root)
-    names = ["" if sort_all else class_of(path) for path in paths]
-    if labels_file is not None and not sort_all:
-        for row, name in _listed(labels_file, root, paths).items():
+    if sort_all:
+        return table_of(root, paths, [""] * len(paths), skipped)
+    names = [class_of(path, rule.class_depth) for path in paths]
+    folders = set(names) - {""}
+    _warn_of_twins(folders)
+    if labels_file is not None:
+        given, unmatched = given_labels(labels_file, rule.label_column, root, paths, folders)
+        skipped.update(unmatched)
+        for row, name in spelled_alike(given, folders).items():
             names[row] = name
+    _suggest_depth(paths, names, rule.class_depth)
+    return table_of(root, paths, names, skipped)
+
+
+def table_of(root: Path, paths: list[str], names: list[str], skipped: dict[str, str]) -> Table:
+    """A name is empty where the image has no label."""
     known = sorted(set(names) - {""})
     number = {name: label for label, name in enumerate(known)}
     labels = np.array([number.get(name, -1) for name in names], dtype=np.int64)
@@ -32,71 +60,55 @@ def read_folder(root: Path, labels_file: Path | None = None, sort_all: bool = Fa
     return Table(images, paths, labels, np.full_like(labels, -1), known, skipped=skipped)
 
 
-def list_images(root: Path) -> tuple[list[str], dict[str, str]]:
-    """The sorted paths of the images below `root`, and why each other file is skipped."""
-    if not root.is_dir():
-        raise PartCoError(f"{root} is not a folder. Give the folder that holds the photographs.")
-    paths = []
-    skipped: dict[str, str] = {}
-    for path in _walk(root, skipped):
-        if path.lower().endswith(SUFFIXES):
-            paths.append(path)
-        else:
-            skipped[path] = "not a supported kind of image"
-        if len(paths) > MAX_IMAGES:
-            raise PartCoError(f"{root} holds over {MAX_IMAGES:,} images. Choose a smaller folder.")
-    if not paths:
-        raise PartCoError(f"{root} holds no images. They must end in {', '.join(SUFFIXES)}.")
-    return sorted(paths), skipped
+def class_of(path: str, depth: int = 1) -> str:
+    folders = path.split("/")[:-1][:depth]
+    if len(folders) < depth or any(name.lower() in _UNLABELLED for name in folders):
+        return ""
+    return plain_name(folders[-1])
 
 
-def class_of(path: str) -> str:
-    top, slash, _ = path.partition("/")
-    return plain_name(top) if slash and top.lower() not in _UNLABELLED else ""
-
-
-def _walk(root: Path, skipped: dict[str, str]) -> Iterator[str]:
-    """Visible files, relative to `root`. Links to folders are followed, each folder once."""
-
-    def visible(names: list[str]) -> list[str]:
-        return sorted(n for n in names if not n.startswith(".") and n.lower() not in _CLUTTER)
-
-    def refused(error: OSError) -> None:
-        skipped[Path(error.filename).relative_to(root).as_posix()] = str(error.strerror)
-
-    seen = set()
-    for folder, below, files in os.walk(root, onerror=refused, followlinks=True):
-        real = os.path.realpath(folder)
-        below[:] = [] if real in seen else visible(below)
-        if real not in seen:
-            yield from ((Path(folder).relative_to(root) / f).as_posix() for f in visible(files))
-        seen.add(real)
-
-
-def _composed(text: str) -> str:
-    """macOS spells accented file names with other code points than a keyboard does."""
-    return unicodedata.normalize("NFC", text)
-
-
-def _listed(file: Path, root: Path, paths: list[str]) -> dict[int, str]:
-    """The label that `file` gives to each row of `paths` that it mentions."""
-    row_of = {_composed(path): row for row, path in enumerate(paths)}
-    prefixes = ("", f"{root.as_posix()}/", f"{root.resolve().as_posix()}/", f"{root.name}/")
-    given: dict[int, tuple[int, str]] = {}
-    for number, written, label in read_labels(file):
-        path = _composed(posixpath.normpath(written.replace("\\", "/")))
-        label = plain_name(label)
-        spellings = [_composed(written), *(path.removeprefix(_composed(p)) for p in prefixes)]
-        row = next((row_of[spelling] for spelling in spellings if spelling in row_of), None)
-        if row is None:
-            raise PartCoError(
-                f"Row {number} of {file} names {written!r}, which is no image in {root}. Write "
-                f"the path from that folder, like {paths[0]!r}, or delete the row."
+def without_conflicts(table: Table) -> Table:
+    """Copies of one image with different labels would tie those classes together, so they go."""
+    copies = defaultdict(list)
+    for row in table.labelled:
+        copies[table.keys[row]].append(row)
+    conflicts = {}
+    for rows in copies.values():
+        first_of = {table.labels[row]: row for row in reversed(rows)}
+        for row in rows if len(first_of) > 1 else ():
+            other = next(first for label, first in first_of.items() if label != table.labels[row])
+            conflicts[table.paths[row]] = (
+                f"the same image as {table.paths[other]}, which has another label; keep one"
             )
-        earlier, other = given.setdefault(row, (number, label))
-        if other != label:
-            raise PartCoError(
-                f"Row {number} of {file} labels {written!r} as {label!r}, but row {earlier} "
-                f"labels it as {other!r}. Keep one of them."
-            )
-    return {row: label for row, (_, label) in given.items()}
+    return table.without(conflicts) if conflicts else table
+
+
+def with_labels_of_copies(table: Table) -> Table:
+    """Notes the label of each unlabelled image that is a copy of a labelled one."""
+    label_of = {table.keys[row]: int(table.labels[row]) for row in table.labelled}
+    copies = [row for row in table.unlabelled.tolist() if table.keys[row] in label_of]
+    return replace(table, copied_labels={table.keys[r]: label_of[table.keys[r]] for r in copies})
+
+
+def _warn_of_twins(folders: set[str]) -> None:
+    counts = Counter(name.casefold() for name in folders)
+    twins = sorted(name for name in folders if counts[name.casefold()] > 1)
+    if twins:
+        warn(
+            f"The folders {', '.join(map(repr, twins[:6]))} differ only in letter case, which is "
+            "ambiguous. They count as different classes. If they are one, merge them."
+        )
+
+
+def _suggest_depth(paths: list[str], names: list[str], depth: int) -> None:
+    """Sites that each hold folders of the same species look like classes."""
+    homes = defaultdict(set)
+    for path, name in zip(paths, names, strict=True):
+        if name and name == class_of(path, depth):
+            homes[class_of(path, depth + 1)].add(name)
+    shared = sorted(inner for inner, outer in homes.items() if inner and len(outer) > 1)
+    if shared and "" not in homes:
+        warn(
+            f"Several classes have a sub-folder {shared[0]!r}. If the folders at that depth are "
+            f"the classes, add --data.class_depth {depth + 1}."
+        )

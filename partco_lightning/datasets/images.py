@@ -8,14 +8,25 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 ImageSource = Path | np.ndarray
 """A file, or pixels in memory, (height, width, 3)."""
 
 KEY_BYTES = 12
 MAX_PIXELS = 150_000_000
-UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+# Pillow knows these too, but they are documents or data, and it runs other programs for some.
+_NO_PHOTOGRAPHS = {"EPS", "WMF", "MPEG", "HDF5", "GRIB", "BUFR"}
+_SENSOR_BITS = (8, 10, 12, 14, 16)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # Pillow warns from 89 megapixels on. `open_image` has a stated limit of its own.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -43,31 +54,59 @@ def reads_heic() -> bool:
     return True
 
 
+@cache
+def image_suffixes() -> tuple[str, ...]:
+    """Those of all that Pillow decodes, and HEIC's, whose missing decoder is then named."""
+    formats = _formats()
+    ours = [suffix for suffix, name in Image.registered_extensions().items() if name in formats]
+    return (*ours, ".heic", ".heif", ".mpo")
+
+
+@cache
+def _formats() -> list[str]:
+    reads_heic()
+    Image.init()
+    return [name for name in Image.ID if name not in _NO_PHOTOGRAPHS]
+
+
 def open_image(source: ImageSource | bytes, least_side: int = 512) -> Image.Image:
     """Upright 8-bit RGB, with transparency on white. A large JPEG is decoded at a smaller scale."""
     if isinstance(source, np.ndarray):
         return Image.fromarray(source)
-    reads_heic()
     # Given a path, Pillow maps a grey TIFF into memory and garbles it if it is rotated.
     content = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
-    with content, Image.open(content) as file:
+    with content, Image.open(content, formats=_formats()) as file:
         if file.width * file.height > MAX_PIXELS:
             raise ValueError(
                 f"{file.width}x{file.height} is over the limit of {MAX_PIXELS:,} pixels"
             )
         file.draft(None, (least_side, least_side))
-        return in_rgb(ImageOps.exif_transpose(file))
+        return in_rgb(upright(file))
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` also writes the EXIF back, which fails on one mistyped tag."""
+    image.load()  # a TIFF turns itself here
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+        image = Image.fromarray(_in_eight_bits(np.asarray(image)))
     if image.mode == "F":  # and would take floats as 0 to 255, where most files mean 0 to 1
         values = np.nan_to_num(np.asarray(image))
         image = Image.fromarray((values * 255 / max(1, values.max())).clip(0).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _in_eight_bits(values: np.ndarray) -> np.ndarray:
+    """A sensor of 12 bits fills only that many of a file's 16, and few files say so."""
+    used = int(values.max()).bit_length()
+    bits = next((bits for bits in _SENSOR_BITS if bits >= used), used)
+    return (values >> (bits - 8)).clip(0, 255).astype(np.uint8)
 
 
 def unchanged_content(source: ImageSource, key: str) -> bytes | np.ndarray | None:

@@ -5,7 +5,7 @@ import io
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from partco_lightning.errors import PartCoError
@@ -14,6 +14,12 @@ MAX_BYTES = 200_000_000
 SHEET_SUFFIXES = (".csv", ".tsv", ".txt")
 # Apostrophes count too, so that a name which really begins with one comes back whole.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
+MISSING_VALUES = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL")
+_QUOTED_MISSING = re.compile(f'"({"|".join(MISSING_VALUES)})"')
+_WAS_QUOTED = "\ufdd0"  # a code point that is reserved for such marks
+_UNDECODED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
+_FILE_COLUMNS = ("file", "filename", "file name", "file_name", "filepath", "file_path")
+_FOLDER_COLUMNS = ("relativepath", "folder", "directory")
 _HEADER_WITHIN = 20
 _LONGEST_HEADER = 10_000
 
@@ -24,6 +30,8 @@ def as_text(cell: str) -> str:
 
 
 def from_text(cell: str) -> str:
+    """Undoes `to_csv`, which also escapes the bytes of a file's name that are no UTF-8."""
+    cell = _UNDECODED_BYTE.sub(lambda escape: chr(int(escape[1], 16)), cell)
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
@@ -40,11 +48,23 @@ def plain_name(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def read_labels(file: Path) -> Iterator[tuple[int, str, str]]:
-    """Each row's number, path and label. An empty label means unlabelled."""
-    _, rows = read_sheet(file, required=("path", "label"))
+def read_labels(
+    file: Path, column: str = "label", names: Collection[str] = ()
+) -> Iterator[tuple[int, str, str]]:
+    """Each row's number, path and label. An empty label means unlabelled.
+
+    So does a missing value as R or a database writes it, unless it is quoted or one of `names`.
+    """
+    column = column.strip().lower()
+    text = _QUOTED_MISSING.sub(rf'"\1{_WAS_QUOTED}"', _read_text(file))
+    header, rows = _parse_sheet(file, text, required=(column,), optional=("path",))
+    path_columns = _path_columns(file, header)
     for number, cells in rows:
-        path, label = cells["path"], cells["label"]
+        label = cells[column]
+        is_missing = label in MISSING_VALUES and label not in names
+        label = "" if is_missing else label.replace(_WAS_QUOTED, "")
+        *folders, name = (cells[key].replace(_WAS_QUOTED, "") for key in path_columns)
+        path = "/".join([*filter(None, folders), name]) if name else ""
         if label and not path:
             raise PartCoError(
                 f"Row {number} of {file} has the label {label!r} but no path. Add one or delete it."
@@ -60,7 +80,28 @@ def read_sheet(
     aliases: Mapping[str, str] | None = None,
 ) -> tuple[list[str], Iterator[tuple[int, dict[str, str]]]]:
     """The header in lower case, and each row's number with its cells by column. Cells are text."""
-    rest, separator, number, written = _find_header(file, _read_text(file), required)
+    return _parse_sheet(file, _read_text(file), required, optional, aliases)
+
+
+def _path_columns(file: Path, header: list[str]) -> list[str]:
+    """The column of the path, or those of a folder and a file, as Timelapse writes them."""
+    if "path" in header:
+        return ["path"]
+    files = [name for name in _FILE_COLUMNS if name in header]
+    if not files:
+        raise PartCoError(f"{file} has no header with the column path, or file. Add it as row 1.")
+    folders = [name for name in _FOLDER_COLUMNS if name in header]
+    return folders[:1] + files[:1]
+
+
+def _parse_sheet(
+    file: Path,
+    text: str,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    aliases: Mapping[str, str] | None = None,
+) -> tuple[list[str], Iterator[tuple[int, dict[str, str]]]]:
+    rest, separator, number, written = _find_header(file, text, required)
     header = [(aliases or {}).get(column, column) for column in written]
     if twice := [column for column in (*required, *optional) if header.count(column) > 1]:
         raise PartCoError(f"Row {number} of {file} names the column {twice[0]} twice. Keep one.")
@@ -107,8 +148,9 @@ def _find_header(
             if set(required) <= set(header):
                 return rest, separator, number, header
     columns = "the column" + "s" * (len(required) > 1)
+    other = ", or name the labels' column with --data.label_column" * (required == ("label",))
     raise PartCoError(
-        f"{file} has no header with {columns} {' and '.join(required)}. Add it as row 1."
+        f"{file} has no header with {columns} {' and '.join(required)}. Add it as row 1{other}."
     )
 
 

@@ -1,5 +1,6 @@
 """From a dataset's name to its checked table."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,13 @@ import platformdirs
 
 from partco_lightning.datasets import benchmarks
 from partco_lightning.datasets.demo import read_demo
-from partco_lightning.datasets.folder import read_folder
+from partco_lightning.datasets.folder import (
+    USUAL_FOLDERS,
+    FolderRule,
+    read_folder,
+    with_labels_of_copies,
+    without_conflicts,
+)
 from partco_lightning.datasets.labels_csv import SHEET_SUFFIXES
 from partco_lightning.datasets.long_tail import long_tailed
 from partco_lightning.datasets.own import read_own
@@ -22,6 +29,7 @@ from partco_lightning.runtime import say
 DATASETS = (*benchmarks.BENCHMARKS, "demo", "folder", "table")
 
 _COMMUNITY_RULE = SplitRule()
+_CLASSES_SHOWN = 100
 
 
 def load_table(
@@ -32,11 +40,14 @@ def load_table(
     download: bool,
     cache: Path,
     rule: SplitRule = _COMMUNITY_RULE,
+    folders: FolderRule = USUAL_FOLDERS,
 ) -> Table:
     """A folder's unreadable images are skipped. Any others stop the run: the split needs them."""
     memo = cache / "images" / f"{fingerprint(dataset, str(root), split == 'test')}.json"
+    if dataset != "folder" and folders != USUAL_FOLDERS:
+        raise PartCoError("class_depth and label_column are for the dataset 'folder' alone.")
     if dataset in ("folder", "table"):
-        table = _of_the_user(dataset, split, root, labels, rule, memo)
+        table = _of_the_user(dataset, split, root, labels, rule, folders, memo)
     elif labels is not None:
         raise PartCoError(f"{dataset} has fixed labels. A labels file is for the dataset 'folder'.")
     elif dataset == "demo":
@@ -56,6 +67,9 @@ def load_table(
         f"Found {len(table) - unlabelled:,} labelled images of {len(table.known):,} known classes, "
         f"and {unlabelled:,} unlabelled images."
     )
+    if dataset == "folder" and table.known:
+        more = ", and more" * (len(table.known) > _CLASSES_SHOWN)
+        say(f"The known classes are {', '.join(table.known[:_CLASSES_SHOWN])}{more}.")
     return table
 
 
@@ -65,7 +79,7 @@ def with_holdout(table: Table, split: Split, seed: int | None) -> Table:
         return table
     if split == "test":
         return table.with_old(table.known_when_held_out(seed))
-    return table.held_out(seed)
+    return replace(table.held_out(seed), copied_labels={})
 
 
 def _benchmark(dataset: str, split: Split, root: Path | None, download: bool, memo: Path) -> Table:
@@ -105,7 +119,13 @@ def _with_tail(table: Table, imbalance: float, seed: int) -> Table:
 
 
 def _of_the_user(
-    dataset: str, split: Split, root: Path | None, labels: Path | None, rule: SplitRule, memo: Path
+    dataset: str,
+    split: Split,
+    root: Path | None,
+    labels: Path | None,
+    rule: SplitRule,
+    folders: FolderRule,
+    memo: Path,
 ) -> Table:
     if root is None:
         wanted = "FOLDER" if dataset == "folder" else "FILE.csv"
@@ -130,14 +150,14 @@ def _of_the_user(
             rule.changed[0],
             "needs the images' true classes. For a folder of classes, use --data.dataset table.",
         )
-    return _folder(split, root, labels, memo)
+    return _folder(split, root, labels, folders, memo)
 
 
-def _folder(split: Split, root: Path, labels: Path | None, memo: Path) -> Table:
+def _folder(split: Split, root: Path, labels: Path | None, rule: FolderRule, memo: Path) -> Table:
     if split == "test":
         raise PartCoError("A folder has no test split. Sort other photographs with partco predict.")
-    table, faults = scan(read_folder(root, labels, sort_all=split == "predict"), memo)
-    table = table.without(faults)
+    table, faults = scan(read_folder(root, labels, split == "predict", rule), memo)
+    table = with_labels_of_copies(without_conflicts(table.without(faults)))
     if table.skipped:
         path, reason = next(iter((faults or table.skipped).items()))
         if not len(table):

@@ -14,7 +14,6 @@ import numpy as np
 from PIL import UnidentifiedImageError
 
 from partco_lightning.datasets.images import (
-    UNREADABLE,
     ImageSource,
     array_key,
     content_key,
@@ -99,5 +98,5 @@ def _inspect(image: ImageSource, memo: dict[str, str]) -> _Finding:
         if image.suffix.lower() in (".heic", ".heif") and not reads_heic():
             return _Finding(fault="HEIC needs the optional decoder: pip install pillow-heif")
         return _Finding(fault="the file is not an image, or its header is damaged")
-    except UNREADABLE as error:
-        return _Finding(fault=str(error))
+    except Exception as error:  # decoders raise many kinds, and no one file may end a run
+        return _Finding(fault=str(error) or repr(error))

@@ -38,6 +38,7 @@ class Table:
         keys: A hash of each image's content, once the table has been scanned.
         stamps: Each file's size and times at that scan.
         skipped: The path of each image left out, and why.
+        copied_labels: In a folder, the label of each key that is both labelled and unlabelled.
         true_names: The name of each class in `truth`.
         domains: Each image's domain or "", where the dataset has any. For the scores alone.
         official_rows: Each image's place in the whole dataset, once some are dropped.
@@ -56,6 +57,7 @@ class Table:
     true_names: Sequence[str] = ()
     domains: Sequence[str] = ()
     official_rows: Sequence[int] = ()
+    copied_labels: dict[str, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.paths)

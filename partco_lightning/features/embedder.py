@@ -10,11 +10,11 @@ import numpy as np
 import platformdirs
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor, nn
 
 from partco_lightning.backbones import Backbone
-from partco_lightning.datasets.images import ImageSource, in_rgb
+from partco_lightning.datasets.images import ImageSource, in_rgb, upright
 from partco_lightning.datasets.scan import scan
 from partco_lightning.datasets.table import Table
 from partco_lightning.errors import PartCoError, require_choice, require_range
@@ -141,7 +141,7 @@ def _as_source(image: Any) -> ImageSource:
     if isinstance(image, str | os.PathLike):
         return Path(image).expanduser().absolute()
     if isinstance(image, Image.Image):
-        return np.asarray(in_rgb(ImageOps.exif_transpose(image)))
+        return np.asarray(in_rgb(upright(image)))
     if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,):
         return image
     found = f"{type(image).__name__} {tuple(getattr(image, 'shape', ())) or ''}".strip()

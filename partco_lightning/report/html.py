@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from jinja2 import Environment, PackageLoader
-from PIL import ImageOps
 
 from partco_lightning.datasets.images import open_or_blank
 from partco_lightning.datasets.table import Table
@@ -79,7 +78,7 @@ def _page_data(outcome: Outcome) -> dict[str, Any]:
         "run": fingerprint(table.split_hash(), list(table.paths), clusters.tolist()),
         "shown": _SHOWN,
         "classes": classes,
-        "paths": [table.paths[row] for row in ids],
+        "paths": [table.paths[row].encode(errors="backslashreplace").decode() for row in ids],
         "clusters": clusters.tolist(),
         "labelled": (labels >= 0).int().tolist(),
         "confidence": _thousandths(images.confidence),
@@ -92,7 +91,8 @@ def _page_data(outcome: Outcome) -> dict[str, Any]:
 def _thumbnail(table: Table, row: int) -> str:
     content = io.BytesIO()
     image = open_or_blank(table.images[row], table.keys[row], _THUMBNAIL)
-    image = ImageOps.contain(image, (_THUMBNAIL * 4 // 3,) * 2)
+    scale = _THUMBNAIL * 4 // 3 / max(image.size)
+    image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
     image.save(content, "JPEG", quality=65)
     return _base64(content.getvalue())
 

@@ -67,6 +67,7 @@ def _essentials(config: dict[str, Any]) -> tuple[Any, ...]:
     model, data = config["model"]["init_args"], config["data"]
     return (
         (data["root"], data["labels"], model["backbone"], model["num_classes"]),
+        (data.get("class_depth", 1), data.get("label_column", "label")),
         (config["trainer"]["max_epochs"], config["seed_everything"]),
     )
 

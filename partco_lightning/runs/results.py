@@ -13,6 +13,8 @@ import numpy as np
 import platformdirs
 import yaml
 
+from partco_lightning.datasets.first_release import as_first_released
+from partco_lightning.datasets.folder import FolderRule
 from partco_lightning.datasets.labels_csv import SHEET_SUFFIXES
 from partco_lightning.datasets.load import load_table, with_holdout
 from partco_lightning.datasets.split import SplitRule
@@ -157,14 +159,19 @@ class Results:
         """The dataset, for what a run's files lack."""
         data = self._data
         split: Any = "train" if self.metrics["labelled"] else "test"
-        rule = SplitRule(**{f.name: data[f.name] for f in fields(SplitRule) if f.name in data})
+        rules = _from_settings(SplitRule, data), _from_settings(FolderRule, data)
         advice = "If the images have moved, give their folder: Results(run, root=...)."
         try:
             root = None if data["dataset"] == "demo" else self.root
-            table = load_table(data["dataset"], split, root, self._sheet, False, self._cache, rule)
+            table = load_table(
+                data["dataset"], split, root, self._sheet, False, self._cache, *rules
+            )
         except PartCoError as error:
             raise PartCoError(f"This run needs its images to be read. {error} {advice}") from error
         table = with_holdout(table, split, data.get("holdout"))
+        if table.split_hash() != self.metrics["split_hash"] and data["dataset"] == "folder":
+            released = as_first_released(self.root, self._sheet, self._cache)
+            table = with_holdout(released, split, data.get("holdout")) if released else table
         if table.split_hash() != self.metrics["split_hash"]:
             raise PartCoError(
                 f"This run needs its images to be read, and those in {self.root} or their labels "
@@ -213,6 +220,10 @@ class Results:
             return parse((self.folder / name).read_bytes())
         except (OSError, ValueError, EOFError, yaml.YAMLError) as error:
             raise PartCoError(f"Cannot read {self.folder / name}: {error}. {_RESTORE}") from error
+
+
+def _from_settings(kind: Any, data: dict[str, Any]) -> Any:
+    return kind(**{field.name: data[field.name] for field in fields(kind) if field.name in data})
 
 
 def _is_sheet(path: Path) -> bool:

@@ -37,6 +37,8 @@ def prepare_resume(host: Host, data: GCDDataModule, checkpoint: dict[str, Any]) 
     record, table = ModelRecord.of(checkpoint), data.table()
     if table.split_hash() != record.split and _IMAGES in checkpoint and data.root is not None:
         table = _as_trained(table, data.root, record.known, **checkpoint[_IMAGES]) or table
+    if table.split_hash() != record.split:
+        table = data.table_as_first_released() or table
     record.require_split(table.split_hash())
     parts = None
     if _MAPS in checkpoint:
@@ -79,4 +81,5 @@ def _as_trained(
         labels=np.array(labels, dtype=np.int64),
         truth=np.full(len(paths), -1),
         known=known,
+        copied_labels=now.copied_labels if now.known == known else {},
     )

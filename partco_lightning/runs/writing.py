@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from partco_lightning.datasets.load import Split
 from partco_lightning.datasets.scan import changed_since_scan
+from partco_lightning.datasets.table import Table
 from partco_lightning.distributed import gather
 from partco_lightning.errors import PartCoError, warn
 from partco_lightning.features.feed import ImageFeed
@@ -100,6 +101,7 @@ def write_results(
     if not found.features.isfinite().all():
         raise PartCoError("The model's features are not finite, so its training had diverged.")
     history, feed = history or HistoryKeeper(), host.data.feed(split)
+    found = _with_copied_labels(found, feed.table)
     outcome = Outcome(feed.table, host.record, found, history.curves, history.latest)
     outcome = replace(outcome, untrained=untrained)
     outcome = _without_changed_files(outcome, feed.stored_rows(host.data.answer_view(split)))
@@ -118,6 +120,16 @@ def write_results(
     with _optional(report.name):
         write_report(outcome, pictures, report)
     _tell(outcome, feed, folder, report)
+
+
+def _with_copied_labels(found: Predictions, table: Table) -> Predictions:
+    """A copy of a labelled image takes its label, whatever the model says."""
+    labels = [table.copied_labels.get(table.keys[row], -1) for row in found.ids.tolist()]
+    copied = torch.tensor(labels, dtype=torch.long)
+    return found._replace(
+        clusters=found.clusters.where(copied < 0, copied),
+        confidence=found.confidence.masked_fill(copied >= 0, 1),
+    )
 
 
 def _without_changed_files(outcome: Outcome, cached_rows: set[int]) -> Outcome:

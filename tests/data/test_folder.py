@@ -139,7 +139,7 @@ def test_names_that_look_alike_are_one_class(photos, tmp_path):
     ("content", "message"),
     [
         (CLEAN + "unlabelled/4_0.png,egret", "Row 5 .* but row 3"),
-        (CLEAN + "gone.png,egret", "Row 5 .* no image"),
+        ("path,label\nclass0/0_0.png,\ngone.png,egret\nlost.png,egret", "Row 3 .* no image"),
         (CLEAN + "unlabelled/4_1.png,heron, grey", "Row 5 .* more cells"),
         (CLEAN + 'unlabelled/4_1.png,"heron', "Row 5 .* quotes"),
         (CLEAN.replace("label\n", "species\n"), "no header"),
