@@ -171,7 +171,7 @@ def test_maps_that_fit_no_longer_are_refused_or_sit_out():
         (np.ones((5, 8, 8)), {}, "no part map for the image with the id 20"),
         (np.zeros((IMAGES, 8, 8)), {}, "all background"),
         (np.ones((IMAGES, 8, 8)), {"read_batch": lambda b: (b[0], b[1], b[3])}, "batch's ids"),
-        ("nowhere", {}, "no PNG maps"),
+        ("nowhere", {}, "no folder"),
     ],
 )
 def test_maps_that_cannot_be_right_are_refused(maps, options, message):
