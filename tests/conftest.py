@@ -1,8 +1,10 @@
+import io
 import os
 
 import pytest
 import torch
 from hypothesis import settings
+from PIL import Image
 
 from tests.support import making, miniatures
 
@@ -22,6 +24,15 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setattr("platformdirs.user_data_path", lambda name: tmp_path / "data")
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def blank_charts(request, monkeypatch):
+    """Rendering its charts is a third of a tiny run, so only the tests marked `draws` do it."""
+    if request.node.get_closest_marker("draws") is None:
+        blank = io.BytesIO()
+        Image.new("1", (1, 1)).save(blank, "PNG")
+        monkeypatch.setattr("partco_lightning.report.plots._png", lambda _: blank.getvalue())
 
 
 @pytest.fixture(scope="session")

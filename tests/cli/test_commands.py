@@ -23,6 +23,7 @@ def fit(vit, cub):
     return lambda *more: partco("fit", "--config", "cub.yaml", *small(vit, cub), *more)
 
 
+@pytest.mark.draws
 def test_a_run_writes_its_answer_and_how_to_repeat_it(fit):
     fit("--trainer.default_root_dir", "run")
     found, scores = rows("run"), metrics("run")
@@ -112,6 +113,7 @@ def test_parts_draws_a_preview_and_writes_maps(vit, cub):
     assert len(list(Path("out/partco_labels").rglob("*_label.png"))) == 48
 
 
+@pytest.mark.draws
 def test_estimate_k_on_frozen_and_trained_features(fit, vit, cub):
     partco("estimate-k", "--config", "cub.yaml", *small(vit, cub), "--out", "frozen")
     fit("--model.num_classes", "auto", "--out", "run")

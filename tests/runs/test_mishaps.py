@@ -219,6 +219,7 @@ def test_an_interrupted_discover_goes_on_by_the_same_command(photos, coarse_vit,
         discover(photos, run, backbone=coarse_vit, epochs=2, num_classes=6)
 
 
+@pytest.mark.draws
 def test_discover_without_epochs_builds_no_trainer_and_its_run_is_like_any(
     photos, coarse_vit, monkeypatch
 ):
