@@ -157,6 +157,7 @@ def test_any_classifier_gives_the_part_loss_its_pseudo_labels(flags, monkeypatch
         {"hyper_parameters": {"estimator": {"class_path": "planted.Estimator"}}},
     ],
 )
+@pytest.mark.filterwarnings("ignore:The run had --trainer.logger")
 def test_a_checkpoint_makes_us_import_nothing(flags, planted):
     partco("fit", *flags, "--trainer.max_epochs", 1, "--out", "run")
     Path("planted.py").write_text("open('imported', 'w')")

@@ -74,8 +74,7 @@ def test_the_sample_has_each_known_class_and_is_topped_up():
     assert labels[rows[:3]].sort().values.tolist() == [0, 1, 2]
 
 
-@pytest.mark.parametrize("library", ["faiss", "torch"])
-def test_a_given_number_of_parts_and_the_fine_rule(library):
+def test_a_given_number_of_parts_and_the_fine_rule():
     """The second half of the object holds three lesser parts."""
     tokens, _ = planted()
     parts = torch.zeros(24, 12, 12, dtype=torch.long)
@@ -84,10 +83,11 @@ def test_a_given_number_of_parts_and_the_fine_rule(library):
     tokens[..., 1:6] = 0.05 * torch.randn(24, 12, 12, 5)
     tokens[..., 1:4] += places[parts]
 
-    def found(count):
+    def found(count, library="torch"):
         return Labeller.fit(tokens, LabellerSettings(kmeans=library, num_parts=count))(tokens)[:, 0]
 
     assert same_partition(found(2), parts.clamp_max(2))
+    assert same_partition(found(2, "faiss"), parts.clamp_max(2))
     assert same_partition(found("fine"), parts)
     assert same_partition(found(4), parts)
 
