@@ -40,7 +40,8 @@ def export_classes(
         root: Where the images are now, if they have moved.
     """
     results, folder = Results(run, root), Path(out).expanduser()
-    keep_outside(results.root, folder, None)
+    if not results._is_listed_in_a_sheet:
+        keep_outside(results.root, folder, None)
     if folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise PartCoError(f"{folder} is not empty. Choose another folder with --out.")
     make_folder(folder)

@@ -77,8 +77,8 @@ def keep_outside(photos: Path, out: str | Path | None, checkpoint: Path | None) 
     folder = Path(out or (checkpoint.parent if checkpoint else "runs")).expanduser()
     if folder.resolve().is_relative_to(photos.expanduser().resolve()):
         raise PartCoError(
-            f"The results would go to {folder}, inside the photo folder. Choose a folder outside "
-            "it with --out."
+            f"The results would go to {folder}, inside the photo folder, {photos}. Choose a "
+            "folder outside it with --out."
         )
 
 

@@ -6,6 +6,7 @@ from partco_lightning.report.outcome import Outcome
 
 _FEWEST_IMAGES = 20
 _MOST_IN_ONE_CLASS = 0.9
+_FEWEST_CLASSES_USED = 0.25
 _LEAST_VARIANCE = 1e-6
 _MOST_POINTS_LOST = 5
 _ADVICE = "Lower the learning rate, and compare with a run of no epochs."
@@ -21,6 +22,12 @@ def signs_of_collapse(outcome: Outcome) -> list[str]:
         return [
             f"The run may have collapsed: {share:.0%} of the unlabelled images are in one class, "
             f"{name}. Unless they are that alike, do not trust it. {_ADVICE}"
+        ]
+    used = int((sizes > 0).sum())
+    if used <= _FEWEST_CLASSES_USED * min(record.num_classes, len(images.ids)):
+        return [
+            f"The run may have collapsed: the unlabelled images are in only {used} of the "
+            f"{record.num_classes} classes. Unless they are that alike, do not trust it. {_ADVICE}"
         ]
     if images.features.var(dim=0).sum() < _LEAST_VARIANCE:
         return [f"The run has collapsed: all images have the same features. {_ADVICE}"]

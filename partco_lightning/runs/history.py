@@ -19,6 +19,7 @@ class HistoryKeeper(Checkpoint):
     def __init__(self) -> None:
         self.curves: History = {}
         self.latest: dict[str, float | None] = {}
+        self._saved_latest: dict[str, float | None] = {}
         self._before_validation: set[str] = set()
         self._of_validation: set[str] = set()
 
@@ -27,10 +28,15 @@ class HistoryKeeper(Checkpoint):
         return "ResultWriter"  # its name in checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self.curves}
+        return {"history": self.curves, "latest": self.latest}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.curves = state_dict["history"]
+        self._saved_latest = state_dict.get("latest", {})
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A run may resume with no epoch left to log."""
+        self.latest = dict(self._saved_latest)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._note(trainer, set(trainer.callback_metrics) - self._of_validation)

@@ -114,6 +114,11 @@ class Results:
         root = Path(given or platformdirs.user_data_path("partco") / self._data["dataset"])
         return root.parent if _is_sheet(root) else root
 
+    @property
+    def _is_listed_in_a_sheet(self) -> bool:
+        """Then `root` is only where its paths start, and may hold much else."""
+        return self._data["dataset"] == "table" and self._sheet is not None
+
     def embedder(self, **options: Any) -> Embedder:
         """The run's model, whose features are like `embeddings`. Takes `Embedder`'s options."""
         return Embedder(self.folder, **options)

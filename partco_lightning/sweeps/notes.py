@@ -1,5 +1,7 @@
 """What a reader of a sweep's table must know beside its numbers."""
 
+from collections import defaultdict
+
 from partco_lightning.sweeps.grid import Grid
 from partco_lightning.sweeps.plan import Line
 
@@ -14,13 +16,18 @@ def doubts(grid: Grid) -> list[str]:
 
 
 def warnings_of_runs(grid: Grid) -> list[str]:
-    results = [(run.name, run.result) for made in grid.lines.values() for run in made.runs.values()]
-    return [
-        f"{name}: {warning}"
-        for name, result in results
-        if result is not None
-        for warning in result.metrics.get("warnings", [])
-    ]
+    """One note for each kind of warning, which the words before its colon tell."""
+    by_kind: dict[str, dict[str, str]] = defaultdict(dict)
+    for made in grid.lines.values():
+        for run in made.runs.values():
+            for warning in run.result.metrics.get("warnings", []) if run.result else ():
+                by_kind[warning.partition(":")[0]][run.name] = warning
+    told = []
+    for warning_of in by_kind.values():
+        (first, warning), *others = warning_of.items()
+        likewise = f" Likewise: {'; '.join(name for name, _ in others)}." if others else ""
+        told.append(f"{first}: {warning}{likewise}")
+    return told
 
 
 def choices(grid: Grid) -> list[str]:

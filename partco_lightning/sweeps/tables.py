@@ -1,6 +1,6 @@
 """`table.md`, `table.tex` and `table.csv`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -33,7 +33,7 @@ Columns = dict[str, list[str]]
 
 def write_tables(folder: Path, summaries: list[Summary], notes: list[str]) -> None:
     write_whole(folder / "table.md", markdown(summaries, notes))
-    write_whole(folder / "table.tex", latex(summaries))
+    write_whole(folder / "table.tex", latex(summaries, notes))
     write_whole(folder / "table.csv", csv(summaries))
 
 
@@ -51,20 +51,29 @@ def markdown(summaries: list[Summary], notes: list[str]) -> str:
     return "\n\n".join(filter(None, [table, _legend(summaries), listed])) + "\n"
 
 
-def latex(summaries: list[Summary]) -> str:
+def latex(summaries: list[Summary], notes: Sequence[str] = ()) -> str:
+    """To fit a paper's page, it has in comments what a caption can say."""
     columns = _columns(summaries, minus="\N{MINUS SIGN}")
+    comments = [_legend(summaries)]
+    if all(summary.finished == summary.seeds for summary in summaries):
+        comments.append(f"Seeds: {columns.pop('Seeds')[0]}.")
+    if columns.pop("Control", None):
+        controls = {s.line.row: s.control for s in summaries if s.control}
+        comments += [f"The control of {row} is {control}." for row, control in controls.items()]
     alignment = "".join("l" if title in _TEXT_COLUMNS else "r" for title in columns)
     header, *rows = (
         " & ".join(map(as_latex, cells)) + r" \\"
         for cells in [list(columns), *zip(*columns.values(), strict=True)]
     )
     height = min(5 + len(rows) // 2, _MOST_CENTIMETRES)
-    lines = [_LATEX_START.replace("HEIGHT", str(height)), f"% {as_latex(_legend(summaries))}"]
+    lines = [_LATEX_START.replace("HEIGHT", str(height))]
+    lines += [f"% {as_latex(' '.join(comment.split()))}" for comment in [*comments, *notes]]
+    lines += [r"{\footnotesize\setlength{\tabcolsep}{4pt}%"]
     lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", header]
     datasets = [None, *(summary.line.dataset for summary in summaries)]
     for row, (before, dataset) in zip(rows, pairwise(datasets), strict=True):
         lines += [row] if dataset == before else [r"\hline", row]
-    return "\n".join([*lines, r"\hline", r"\end{tabular}%", r"\endpartcotable", ""])
+    return "\n".join([*lines, r"\hline", r"\end{tabular}}%", r"\endpartcotable", ""])
 
 
 def csv(summaries: list[Summary]) -> bytes:

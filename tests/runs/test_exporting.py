@@ -79,6 +79,15 @@ def test_an_export_goes_to_an_empty_folder_outside_the_photographs(run, capsys, 
     assert message in capsys.readouterr().err
 
 
+def test_the_folder_of_a_tables_csv_is_no_photo_folder(run, tmp_path):
+    sheet = tmp_path / "photos" / "table.csv"
+    sheet.touch()
+    data = {"dataset": "table", "root": str(sheet)}
+    (run / "config.yaml").write_text(yaml.safe_dump({"data": data}))
+    partco("export", run, "--out", "photos/out")
+    assert len(rows("photos/out", "classes.csv")) == 10
+
+
 @pytest.mark.filterwarnings("always:1 images are not in")
 def test_moved_and_missing_images(run, capsys):
     Path("photos").rename("moved")

@@ -194,6 +194,24 @@ def test_an_interrupted_run_resumes_under_a_limit_of_steps(fit, monkeypatch):
     assert metrics("run")["history"] == metrics("whole")["history"]
 
 
+def test_a_run_that_resumes_with_no_epoch_left_reports_what_it_logged(fit):
+    fit()
+    before = metrics("run")
+    partco("fit", "--ckpt_path", "run")
+    assert metrics("run") == before
+    assert "part_loss" in before["logged"]
+
+
+@pytest.mark.filterwarnings("always:The run may have collapsed")
+def test_a_collapse_into_a_few_classes_is_told_too(fit, monkeypatch):
+    def in_turns(host, features):
+        return torch.eye(12)[torch.arange(len(features)) % 2]
+
+    monkeypatch.setattr(SimGCD, "logits", in_turns)
+    fit("--model", "SimGCD", "--model.num_classes", 12)
+    assert "in only 2 of the 12 classes" in metrics("run")["warnings"][0]
+
+
 @pytest.mark.parametrize("out", [[], ["--out", "run"]])
 def test_an_interrupted_discover_goes_on_by_the_same_command(photos, coarse_vit, monkeypatch, out):
     whole = discover(photos, "whole", backbone=coarse_vit, epochs=2, num_classes=6)
