@@ -2,7 +2,7 @@
 #
 #     partco sweep --config benchmarks/hosts.yaml --out hosts -- --data.root CUB50
 format: 1
-seeds: [0, 1]
+seeds: [0]
 flags: >-
   --config cub.yaml --model.backbone facebook/dinov2-small --model.trainable_blocks 1
   --partco.weight 0 --trainer.max_epochs 20 --trainer.precision 32-true
@@ -21,7 +21,7 @@ rows:
   SimGCD, a tenth: --model.lr 0.01
   GCD: --config gcd.yaml
   GCD, a tenth: --config gcd.yaml --model.lr 0.01
-  SelEx: --config selex.yaml
-  SelEx, a tenth: --config selex.yaml --model.lr 0.01
-  Tuned: --config tuned.yaml
-  Tuned, a tenth: --config tuned.yaml --model.lr 0.01
+  SelEx: --config selex.yaml --trainer.precision bf16-mixed
+  SelEx, a tenth: --config selex.yaml --model.lr 0.01 --trainer.precision bf16-mixed
+  Tuned: --config tuned.yaml --trainer.precision bf16-mixed
+  Tuned, a tenth: --config tuned.yaml --model.lr 0.01 --trainer.precision bf16-mixed

@@ -5,11 +5,10 @@ format: 1
 seeds: [0]
 flags: >-
   --config cub.yaml --model.backbone facebook/dinov2-small --model.backbone_lr_scale 0.1
-  --data.image_size 112 --data.first_view crop --partco.weight 0 --trainer.precision 32-true
+  --data.image_size 112 --data.first_view crop --partco.weight 0 --trainer.precision bf16-mixed
 rows:
   SimGCD: --trainer.max_epochs 20
   SPTNet:
     flags: >-
-      --config sptnet.yaml --trainer.max_epochs 3 --data.batch_size 32
-      --model.prompt_warmup_steps 40
+      --config sptnet.yaml --trainer.max_epochs 24 --data.batch_size 32
     starts_from: SimGCD

@@ -5,7 +5,7 @@ format: 1
 seeds: [0, 1, 2]
 flags: >-
   --config cub.yaml --config tuned.yaml --model.backbone facebook/dinov2-small
-  --partco.weight 0 --trainer.max_epochs 50 --trainer.precision 32-true
+  --partco.weight 0 --trainer.max_epochs 50 --trainer.precision bf16-mixed
 control: No zoom
 rows:
   Object: --data.zoom object

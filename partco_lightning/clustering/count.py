@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -11,6 +12,11 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from partco_lightning.clustering import snc
+from partco_lightning.clustering.crowd import find_crowd, find_loners
+from partco_lightning.clustering.neighbours import modularity, nearest_others, smoothed
+from partco_lightning.clustering.rows import renumbered, sample_rows
+from partco_lightning.clustering.silhouette import Silhouette
+from partco_lightning.clustering.tree import MOST_CLUSTERS, MergeTree
 from partco_lightning.clustering.whitening import Whitening
 from partco_lightning.errors import PartCoError
 from partco_lightning.kmeans.lloyd import kmeans
@@ -18,11 +24,16 @@ from partco_lightning.kmeans.refine import refined_kmeans
 from partco_lightning.metrics import accuracy_of_ids
 from partco_lightning.runtime import full_precision, progress
 
-Estimator = Literal["auto", "gcd", "cipr", "silhouette"]
+Estimator = Literal["auto", "gcd", "cipr", "silhouette", "tree"]
 
 MAX_POINTS = 20_000
-FEWEST_KNOWN = {"gcd": 2, "cipr": 10, "silhouette": 0}
-_SILHOUETTE_POINTS = 2048
+FEWEST_KNOWN = {"gcd": 2, "cipr": 10, "silhouette": 0, "tree": 0}
+_MOST_FOR_THE_TREE = 10_000
+_MOST_NEIGHBOURS = 8
+# The silhouette alone can peak at a few broad kinds, and again at handfuls of images.
+_MODULARITY, _MODULARITY_UNLABELLED = 0.35, 0.7
+_NEAR_BEST, _PLAUSIBLE = 0.005, 0.04
+_ALWAYS_TRIED = 40
 
 
 @dataclass(frozen=True)
@@ -33,29 +44,38 @@ class Estimate:
     estimator: str
     scores: dict[int, float]
 
+    @property
+    def plausible(self) -> tuple[int, int]:
+        """The least and the greatest count that score nearly as well."""
+        top = self.scores.get(self.num_classes, math.inf)
+        near = [k for k, score in self.scores.items() if score >= top - _PLAUSIBLE * abs(top)]
+        return min([self.num_classes, *near]), max([self.num_classes, *near])
+
 
 @torch.no_grad()
 def estimate_count(points: Tensor, labels: Tensor, estimator: Estimator = "auto") -> Estimate:
     """`labels` are 0..M-1, or -1 where hidden. Of more than `MAX_POINTS`, a sample is used."""
     known = int(labels.max()) + 1
     if estimator == "auto":
-        estimator = "silhouette"
+        estimator = "tree"
     if known < FEWEST_KNOWN[estimator]:
         raise PartCoError(
             f"The {estimator} estimator needs {FEWEST_KNOWN[estimator]} known classes, and there "
             f"are {known}. Use silhouette, which needs none."
         )
-    chosen = _sample(len(points), MAX_POINTS).to(points.device)
-    points, labels = F.normalize(points[chosen].float(), dim=1), labels[chosen]
-    present = labels[labels >= 0].unique()
-    labels = torch.searchsorted(present, labels).where(labels >= 0, -1)
+    if estimator == "tree":
+        points, labels = points.cpu(), labels.cpu()
+    most = _MOST_FOR_THE_TREE if estimator == "tree" else MAX_POINTS
+    chosen = sample_rows(len(points), most).to(points.device)
+    points, labels = F.normalize(points[chosen].float(), dim=1), renumbered(labels[chosen])
     search, pick = {
         "gcd": (_gcd, _best),
         "cipr": (_cipr, _best),
         "silhouette": (_label_free, _first_near_best),
+        "tree": (_by_tree, partial(_first_near_best, tolerance=_NEAR_BEST)),
     }[estimator]
     with full_precision(points):
-        scores = dict(sorted(search(points, labels, len(present)).items()))
+        scores = dict(sorted(search(points, labels, int(labels.max()) + 1).items()))
     return Estimate(max(known, pick(scores)), estimator, scores)
 
 
@@ -130,40 +150,40 @@ def _label_free(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
     return scores
 
 
+def _by_tree(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
+    """Each cut's modularity, and its silhouette among points drawn towards their neighbours."""
+    crowd = find_crowd(points, labels)
+    if crowd is not None:
+        points, labels = points[crowd.rest], labels[crowd.rest]
+    is_loner = find_loners(points, labels)
+    points, labels, loners = points[~is_loner], labels[~is_loner], int(is_loner.sum())
+    unlabelled = int((labels < 0).sum())
+    if not unlabelled or len(points) == 1:
+        return {known + unlabelled + loners: 1.0}
+    most = min(_most(points, known), known + unlabelled, max(MOST_CLUSTERS, known))
+    fewest = min(max(known, 2), most)
+    points = Whitening(points.shape[1], 2 * known).fit(points, labels, by_neighbours=True)(points)
+    tree = MergeTree(points, labels, most)
+    neighbours = nearest_others(points, min(max(len(points) // 6, 1), _MOST_NEIGHBOURS))
+    silhouette = Silhouette(smoothed(points, neighbours), torch.ones_like(labels, dtype=torch.bool))
+    weight = _MODULARITY if known else _MODULARITY_UNLABELLED
+    scores: dict[int, float] = {}
+    for k in progress(_ladder(fewest, most, 1.05), "Estimating K"):
+        clusters = tree.cut(k)
+        scores[k] = silhouette(clusters) + weight * modularity(neighbours, clusters)
+        if k > max(_ALWAYS_TRIED, 2 * _best(scores)):  # well past the peak
+            break
+    return {k + loners: score for k, score in scores.items()}
+
+
 def _best(scores: dict[int, float]) -> int:
     return max(scores, key=scores.__getitem__)
 
 
-def _first_near_best(scores: dict[int, float]) -> int:
+def _first_near_best(scores: dict[int, float], tolerance: float = 0.01) -> int:
     """Past the true count the silhouette stays level for a while, so take where that begins."""
     top = max(scores.values())
-    return min(k for k, score in scores.items() if score >= top - 0.01 * abs(top))
-
-
-class Silhouette:
-    """The mean cosine silhouette of a fixed sample of the `scored` points, for any partition."""
-
-    def __init__(self, points: Tensor, scored: Tensor) -> None:
-        rows = scored.nonzero()[:, 0]
-        self.rows = rows[_sample(len(rows), _SILHOUETTE_POINTS).to(rows.device)]
-        self.points = points[self.rows]
-
-    def __call__(self, clusters: Tensor) -> float:
-        _, own, sizes = clusters[self.rows].unique(return_inverse=True, return_counts=True)
-        if len(sizes) < 2:
-            return -1.0
-        sums = self.points.new_zeros(len(sizes), self.points.shape[1])
-        sums.index_add_(0, own, self.points)
-        totals = sizes - self.points @ sums.T  # summed distances to each cluster's members
-        inside = totals.gather(1, own[:, None])[:, 0] / (sizes[own] - 1).clamp_min(1)
-        outside = (totals / sizes).scatter(1, own[:, None], math.inf).amin(dim=1)
-        widths = (outside - inside) / torch.maximum(inside, outside).clamp_min(1e-6)
-        return float((widths * (sizes[own] > 1)).mean())
-
-
-def _sample(count: int, most: int) -> Tensor:
-    shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-    return shuffled[:most].sort().values
+    return min(k for k, score in scores.items() if score >= top - tolerance * abs(top))
 
 
 def _most(points: Tensor, known: int) -> int:

@@ -11,15 +11,19 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from partco_lightning.clustering.count import Estimate, Estimator, estimate_count
+from partco_lightning.clustering.crowd import Crowd, find_crowd
+from partco_lightning.clustering.doubt import Familiarity, Rivals
+from partco_lightning.clustering.rows import one_for_each_group
+from partco_lightning.clustering.tree import MOST_CLUSTERS, MergeTree, directions
 from partco_lightning.clustering.whitening import Whitening
 from partco_lightning.errors import PartCoError, require_choice, require_integer
-from partco_lightning.kmeans.lloyd import kmeans
+from partco_lightning.kmeans.lloyd import check_enough_points, kmeans
 from partco_lightning.kmeans.nearest import chunks
 from partco_lightning.kmeans.refine import refined_kmeans
 from partco_lightning.labels import as_list, is_unknown, new_names, numbered
 from partco_lightning.runtime import full_precision
 
-Clusterer = Literal["plain", "semi_supervised", "balanced", "refined"]
+Clusterer = Literal["plain", "semi_supervised", "balanced", "refined", "tree"]
 
 MOST_CLASSES = 100_000
 _WIDEST = 16_384
@@ -41,13 +45,13 @@ class Discoverer(ClusterMixin, BaseEstimator):
 
     Args:
         num_classes: Known and new classes together, or `auto` to estimate that.
-        counting: How `auto` estimates it: `silhouette`, which is the default, `gcd` or `cipr`.
-        clustering: The k-means: `refined`, `balanced`, `semi_supervised` or `plain`.
+        counting: How `auto` estimates it: `tree`, the default, `silhouette`, `gcd` or `cipr`.
+        clustering: `tree`, or a k-means: `refined`, `balanced`, `semi_supervised` or `plain`.
         normalise: Scale each row to length 1 first.
         whiten: Shrink the directions in which the images of one known class differ.
         restarts: Starts of k-means.
         rounds: Rounds of splitting and merging, for `refined`.
-        random_state: Seeds the k-means.
+        random_state: Seeds the clustering.
 
     Attributes:
         labels_: Each row's class, (images,). A labelled row keeps its label. New classes get the
@@ -56,6 +60,7 @@ class Discoverer(ClusterMixin, BaseEstimator):
             calibrated probability.
         classes_: The known classes in order, then the new ones.
         num_classes_: How many those are.
+        num_classes_range_: The least and the greatest number that is plausible.
 
     >>> features = np.array([[9, 1], [8, 1], [1, 9], [1, 8]])
     >>> Discoverer(num_classes=2).fit(features, ["fox", None, None, None]).labels_.tolist()
@@ -67,7 +72,7 @@ class Discoverer(ClusterMixin, BaseEstimator):
         num_classes: int | Literal["auto"] = "auto",
         *,
         counting: Estimator = "auto",
-        clustering: Clusterer = "refined",
+        clustering: Clusterer = "tree",
         normalise: bool = True,
         whiten: bool = True,
         restarts: int = 10,
@@ -83,12 +88,13 @@ class Discoverer(ClusterMixin, BaseEstimator):
         self.rounds = rounds
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> "Discoverer":
+    def fit(self, X: Any, y: Any = None, groups: Any = None) -> "Discoverer":
         """Find the classes.
 
         Args:
             X: Features, (images, dim): an array, or a tensor, on whose device the work is done.
             y: (images,): integers with -1 where there is no label, or names with None.
+            groups: (images,): rows with the same value, such as a burst's, count as one.
         """
         points = self._as_points(X, fitting=True)
         known, ids = _encoded(y, len(points))
@@ -96,15 +102,17 @@ class Discoverer(ClusterMixin, BaseEstimator):
         if wants_new and (ids >= 0).all():
             raise PartCoError(f"Every row has a label, so no class can be new. {_MARK_UNLABELLED}")
         labels = torch.from_numpy(ids).to(points.device)
-        found = self.find_centres(points, labels).assign(points)
+        found = self.find_centres(points, labels, _groups(groups, points)).assign(points)
+        clusters = labels.where(labels >= 0, found.clusters)
+        self.familiarity_ = Familiarity.fit(points, clusters)
         self.classes_ = _with_new(known, self.num_classes_)
-        self.labels_ = self.classes_[np.where(ids >= 0, ids, found.clusters.cpu().numpy())]
+        self.labels_ = self.classes_[clusters.cpu().numpy()]
         self.confidence_ = found.confidence.masked_fill(labels >= 0, 1).cpu().numpy()
         return self
 
-    def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
+    def fit_predict(self, X: Any, y: Any = None, groups: Any = None) -> np.ndarray:
         """`labels_` after `fit`."""
-        return self.fit(X, y).labels_
+        return self.fit(X, y, groups).labels_
 
     def predict(self, X: Any) -> np.ndarray:
         """The nearest of `classes_`, (images,), for more features, (images, dim)."""
@@ -112,29 +120,51 @@ class Discoverer(ClusterMixin, BaseEstimator):
         points = self._as_points(X, fitting=False).to(self.centres_.device)
         return self.classes_[self.assign(points).clusters.cpu().numpy()]
 
+    def is_unfamiliar(self, X: Any) -> np.ndarray:
+        """Whether each row of more features is less like any class than 97% of those fitted."""
+        check_is_fitted(self)
+        return self.familiarity_.is_unfamiliar(self._as_points(X, fitting=False)).numpy()
+
     # Hosts call the steps below, with tensors and with labels that are 0..M-1 or -1.
 
     @classmethod
-    def with_centres(cls, centres: Tensor, whitening: Whitening | None = None) -> "Discoverer":
+    def with_centres(
+        cls, centres: Tensor, whitening: Whitening | None = None, rivals: Rivals | None = None
+    ) -> "Discoverer":
         """One that can `assign`, from what an earlier one found."""
         restored = cls(len(centres), normalise=False, whiten=whitening is not None)
-        restored.centres_, restored.whitening_ = centres, whitening
+        restored.centres_, restored.whitening_, restored.rivals_ = centres, whitening, rivals
         return restored
 
-    def count(self, points: Tensor, labels: Tensor) -> Estimate:
+    def count(self, points: Tensor, labels: Tensor, groups: Tensor | None = None) -> Estimate:
+        if groups is not None:
+            points, labels = one_for_each_group(points, labels, groups)
         return estimate_count(points, labels, self.counting)
 
-    def find_centres(self, points: Tensor, labels: Tensor) -> "Discoverer":
+    def find_centres(
+        self, points: Tensor, labels: Tensor, groups: Tensor | None = None
+    ) -> "Discoverer":
         """Sets `centres_`, (K, width), of which the known classes' come first."""
         self._check_settings(points)
         points = F.normalize(points, dim=1) if self.normalise else points
-        self.estimate_ = self.count(points, labels) if self.num_classes == "auto" else None
-        self.num_classes_ = self.estimate_.num_classes if self.estimate_ else int(self.num_classes)
-        self.whitening_ = None
-        if self.whiten:
-            self.whitening_ = Whitening(points.shape[1], self.num_classes_).to(points.device)
-            points = self.whitening_.fit(points, labels)(points)
-        self.centres_ = self._centres(points, labels, self.num_classes_)
+        self.estimate_ = self.count(points, labels, groups) if self.num_classes == "auto" else None
+        k = self.estimate_.num_classes if self.estimate_ else int(self.num_classes)
+        self.num_classes_ = k
+        self.num_classes_range_ = self.estimate_.plausible if self.estimate_ else (k, k)
+        if groups is not None:
+            grouped = one_for_each_group(points, labels, groups)
+            points, labels = grouped if _has_room(grouped[1], k) else (points, labels)
+        self.whitening_ = Whitening(points.shape[1], k) if self.whiten else None
+        self.rivals_ = None
+        if self.clustering == "tree" and k <= MOST_CLUSTERS:
+            with full_precision(points.cpu()):
+                self._cut_a_tree(points.cpu().float(), labels.cpu(), k)
+            self.centres_ = self.centres_.to(points.device)
+            self.whitening_ = self.whitening_ and self.whitening_.to(points.device)
+            return self
+        if self.whitening_ is not None:
+            points = self.whitening_.to(points.device).fit(points, labels)(points)
+        self.centres_ = self._kmeans_centres(points, labels, k)
         return self
 
     def assign(self, points: Tensor) -> Assignment:
@@ -143,6 +173,8 @@ class Discoverer(ClusterMixin, BaseEstimator):
         pieces = chunks(len(points), len(self.centres_))
         best = [self.logits(points[rows]).softmax(dim=1).max(dim=1) for rows in pieces]
         confidence, clusters = (torch.cat(column) for column in zip(*best, strict=True))
+        if self.rivals_ is not None:
+            confidence = self.rivals_.confidence(points, self.centres_).to(points.device)
         return Assignment(points, clusters, confidence)
 
     def logits(self, points: Tensor) -> Tensor:
@@ -150,9 +182,27 @@ class Discoverer(ClusterMixin, BaseEstimator):
         with full_precision(points):
             return -torch.cdist(points, self.centres_.to(points)).square() / _TEMPERATURE
 
-    def _centres(self, points: Tensor, labels: Tensor, k: int) -> Tensor:
+    def _cut_a_tree(self, points: Tensor, labels: Tensor, k: int) -> None:
+        known, seed = int(labels.max()) + 1, int(self.random_state)
+        if k < known:
+            raise PartCoError(f"Cannot put {known} known classes in {k} clusters. Raise K.")
+        check_enough_points(int((labels < 0).sum()), k - known)
+        crowd = find_crowd(points, labels)
+        if crowd is None or not _has_room(labels[crowd.rest], k):
+            crowd = Crowd(0, torch.zeros_like(labels, dtype=torch.bool), torch.arange(len(labels)))
+        rest = crowd.rest
+        if self.whitening_ is not None:
+            points = self.whitening_.fit(points[rest], labels[rest], by_neighbours=True)(points)
+        points = F.normalize(points, dim=1)
+        clusters = torch.full_like(labels, crowd.label)
+        clusters[rest] = MergeTree(points[rest], labels[rest], k, seed).cut(k)
+        self.centres_ = directions(points, clusters, k)
+        pinned = labels.masked_fill(crowd.members, crowd.label)
+        self.rivals_ = Rivals.fit(points, pinned, self.centres_, seed)
+
+    def _kmeans_centres(self, points: Tensor, labels: Tensor, k: int) -> Tensor:
         starts: dict[str, Any] = {"restarts": self.restarts, "seed": int(self.random_state)}
-        if self.clustering == "refined":
+        if self.clustering in ("refined", "tree"):
             return refined_kmeans(points, k, labels, rounds=self.rounds, **starts).centres
         balanced = self.clustering == "balanced"
         if self.clustering != "plain":
@@ -211,6 +261,23 @@ def _encoded(labels: Any, count: int) -> tuple[list[Any], np.ndarray]:
     ids = np.full(count, -1)
     ids[rows] = places
     return known, ids
+
+
+def _groups(groups: Any, points: Tensor) -> Tensor | None:
+    if groups is None:
+        return None
+    groups = as_list(groups, "groups")
+    if len(groups) != len(points) or None in groups:
+        raise PartCoError(
+            f"groups needs a value for each of the {len(points)} rows. Give a row that stands "
+            "alone a value of its own."
+        )
+    return torch.from_numpy(numbered(groups, "groups")[1]).to(points.device)
+
+
+def _has_room(labels: Tensor, k: int) -> bool:
+    """Whether the unlabelled rows are enough for the new classes."""
+    return int(labels.max()) + 1 + int((labels < 0).sum()) >= k
 
 
 def _looks_missing(label: Any) -> bool:

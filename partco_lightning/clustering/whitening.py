@@ -7,10 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from partco_lightning.clustering.neighbours import nearest_others
+from partco_lightning.clustering.rows import sample_rows
 from partco_lightning.kmeans.nearest import cluster_means
 from partco_lightning.runtime import full_precision
 
 _FEWEST_AXES = 96
+_NEIGHBOURS = 0.7  # their weight, beside 1 for the known classes
+_MOST_NEIGHBOURS, _MOST_STARTS = 5, 1500
 
 
 class Whitening(nn.Module):
@@ -25,12 +29,20 @@ class Whitening(nn.Module):
         self.register_buffer("mean", torch.zeros(dim))
         self.register_buffer("axes", torch.eye(dim, self.width))
 
-    def fit(self, points: Tensor, labels: Tensor) -> "Whitening":
-        """Whiten the scatter within classes, plus its mean variance; then keep the widest axes."""
+    def fit(self, points: Tensor, labels: Tensor, by_neighbours: bool = False) -> "Whitening":
+        """Whiten the scatter within classes, plus its mean variance; then keep the widest axes.
+
+        `by_neighbours` adds the scatter between nearest neighbours, which needs no label.
+        """
         classes, labelled = labels[labels >= 0], points[labels >= 0]
         means, _ = cluster_means(labelled, classes, int(labels.max()) + 1)
-        variances, vectors = torch.linalg.eigh(_scatter(labelled - means[classes]))
-        shrink = vectors * (variances / variances.mean().clamp_min(1e-12) + 1).rsqrt()
+        within = _scatter(labelled - means[classes])
+        if by_neighbours and len(points) > 1:
+            between_neighbours = _scatter(_steps_to_neighbours(points))
+            within = _of_unit_variance(within) + _NEIGHBOURS * _of_unit_variance(between_neighbours)
+        variances, vectors = torch.linalg.eigh(within)
+        unit = 1 if by_neighbours else variances.mean().clamp_min(1e-12)
+        shrink = vectors * (variances / unit + 1).rsqrt()
         self.mean.copy_(points.mean(dim=0))
         _, principal = torch.linalg.eigh(shrink.T @ _scatter(points - self.mean) @ shrink)
         self.axes.copy_(shrink @ principal[:, -self.width :])
@@ -39,6 +51,17 @@ class Whitening(nn.Module):
     def forward(self, points: Tensor) -> Tensor:
         with full_precision(points):
             return F.normalize((points - self.mean) @ self.axes, dim=1)
+
+
+def _steps_to_neighbours(points: Tensor) -> Tensor:
+    starts = sample_rows(len(points), _MOST_STARTS).to(points.device)
+    count = min(max(len(points) // 8, 1), _MOST_NEIGHBOURS)
+    neighbours = nearest_others(points, count, starts)
+    return (points[neighbours] - points[starts, None]).flatten(0, 1)
+
+
+def _of_unit_variance(scatter: Tensor) -> Tensor:
+    return scatter / scatter.diagonal().mean().clamp_min(1e-12)
 
 
 def _scatter(centred: Tensor) -> Tensor:
