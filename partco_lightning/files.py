@@ -6,11 +6,12 @@ import os
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from partco_lightning.errors import PartCoError
+
+if TYPE_CHECKING:  # a review opens before torch could be imported
+    from torch import Tensor
 
 
 def write_whole(path: Path, content: bytes | memoryview | str) -> None:
@@ -39,10 +40,12 @@ def remove_partial(path: Path) -> None:
         leftover.unlink(missing_ok=True)
 
 
-def fingerprint(*settings: object, tensors: Mapping[str, Tensor] | None = None) -> str:
+def fingerprint(*settings: object, tensors: Mapping[str, "Tensor"] | None = None) -> str:
     """A short hash of JSON-like settings and of named tensors."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for name, tensor in sorted((tensors or {}).items()):
+        import torch
+
         digest.update(f"{name}{tuple(tensor.shape)}".encode())
         digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:20]

@@ -11,7 +11,7 @@ GUEST = ["plugin", "parts", "backbones", "kmeans"]
 GUEST += ["runtime", "queueing", "distributed", "requirements", "errors"]
 SHARED = ["cache_folder", "labels", "locks", "hardware", "files", "configs"]
 WITHOUT_LIGHTNING = ["features", "datasets", "clustering", "metrics", *SHARED]
-WITH_LIGHTNING = ["cli", "doctor", "api", "sweeps", "runs", "report", "methods", "data"]
+WITH_LIGHTNING = ["cli", "doctor", "review", "api", "sweeps", "runs", "report", "methods", "data"]
 LAYERS = [*WITH_LIGHTNING, *WITHOUT_LIGHTNING, *GUEST]
 # Our own ViT lies among the hooks for other people's, and the plug-in never imports it.
 EXCEPTIONS = {("backbones/backbone.py", "files")}

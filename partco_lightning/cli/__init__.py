@@ -67,6 +67,10 @@ def _run(args: list[str]) -> None:
         with importing("partco doctor"):
             from partco_lightning.doctor import examine
         examine()
+    elif command == "review":
+        with importing("partco review"):
+            from partco_lightning.review.server import serve
+        serve(**options)
     elif command == "export":
         _export(**options)
     elif command == "cache":
@@ -119,6 +123,12 @@ def _parser() -> argparse.ArgumentParser:
     for name, text in COMMANDS.items():
         commands.add_parser(name, help=text)
     commands.add_parser("sweep", help="run rows of flags with several seeds, and write their table")
+    summary = "name and correct a run's classes, in the browser"
+    review = commands.add_parser("review", help=summary, description=summary)
+    review.add_argument("run", help="a run's folder")
+    review.add_argument("--port", type=int, default=0, metavar="N", help="default: any free one")
+    review.add_argument("--no-browser", action="store_true", help="only print the address")
+    review.add_argument("--root", metavar="DIR", help="where the images are, if they have moved")
     summary = "write a run's classes as a CSV, folders and XMP sidecars; or its trained backbone"
     export = commands.add_parser("export", help=summary, description=summary)
     export.add_argument("run", help="a run's folder; with --backbone, a checkpoint serves too")

@@ -26,7 +26,7 @@ class Embedder(BackboneEmbedder):
     """
 
     def _load(self, source: str) -> ImageModel:
-        path = _checkpoint_in(Path(source).expanduser())
+        path = checkpoint_in(Path(source).expanduser())
         if path is None:
             return super()._load(source)
         # Hosts are LightningModules, and a backbone alone needs no Lightning.
@@ -50,7 +50,7 @@ class _SortingSpace(nn.Module):
         return self.host.sort(torch.arange(len(pixels)), self.host(pixels)).features
 
 
-def _checkpoint_in(path: Path) -> Path | None:
+def checkpoint_in(path: Path) -> Path | None:
     """None for anything that is no run."""
     if path.suffix == ".ckpt":
         return path

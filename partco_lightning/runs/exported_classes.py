@@ -6,13 +6,18 @@ import unicodedata
 from pathlib import Path, PurePosixPath
 from xml.sax.saxutils import escape
 
+import numpy as np
+
 from partco_lightning.datasets.labels_csv import to_csv
 from partco_lightning.errors import PartCoError, warn
 from partco_lightning.files import write_whole
+from partco_lightning.runs.decisions import Decisions
 from partco_lightning.runs.folder import keep_outside, make_folder
 from partco_lightning.runs.results import Results
+from partco_lightning.runs.sorting import Answer, Status
 from partco_lightning.runtime import progress, say
 
+_SOURCES = {Status.UNDECIDED: "model", Status.ACCEPTED: "person", Status.ASIDE: "set aside"}
 _LONGEST_NAME = 180  # bytes, which leaves room for a number and two suffixes
 _UNFIT_FOR_A_NAME = re.compile(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]|^[. ]|[. ]$')
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
@@ -33,6 +38,8 @@ def export_classes(
 ) -> Path:
     """Write `classes.csv`, and below `classes/` a folder for each class. Returns `out`.
 
+    The decisions of a review count. An image that was set aside is in the table alone.
+
     Args:
         run: A run's folder.
         out: A folder that is new or empty.
@@ -44,26 +51,30 @@ def export_classes(
         keep_outside(results.root, folder, None)
     if folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise PartCoError(f"{folder} is not empty. Choose another folder with --out.")
+    sorting = Decisions(results.folder, Answer.of(results)).sorting
     make_folder(folder)
-    places = _places(results)
+    names = sorting.image_names()
+    places = _places(results.paths, names)
     missing = []
-    for row in progress(range(len(results)), "Exporting"):
+    for row in progress(sorting.in_play().tolist(), "Exporting"):
         original = results.root / results.paths[row]
         if original.is_file():
-            _place(original, folder / places[row], results.names[row], copy)
+            _place(original, folder / places[row], names[row], copy)
         else:
             missing.append(results.paths[row])
             places[row] = ""
     header = ("path", "class", "source", "confidence", "file")
-    sources = ["person" if is_labelled else "model" for is_labelled in results.is_labelled]
-    columns = (results.paths, results.names, sources, results.confidence.tolist(), places)
+    sources = [_SOURCES[status] for status in sorting.status.tolist()]
+    confidence = np.where(sorting.status == Status.UNDECIDED, sorting.confidence, 1)
+    columns = (results.paths, names, sources, confidence.tolist(), places)
     write_whole(folder / "classes.csv", to_csv(header, zip(*columns, strict=True)))
     if missing:
         warn(
             f"{len(missing):,} images are not in {results.root}, such as {missing[0]}, so only "
             "classes.csv has them. If they have moved, give their folder with --root."
         )
-    say(f"Exported {len(results):,} images of {len(set(results.names)):,} classes to {folder}.")
+    classes = set(names) - {""}
+    say(f"Exported {len(sorting.in_play()):,} images of {len(classes):,} classes to {folder}.")
     return folder
 
 
@@ -86,12 +97,15 @@ class _Names:
         return name
 
 
-def _places(results: Results) -> list[str]:
+def _places(paths: list[str], names: list[str]) -> list[str]:
     """Where each image goes. Stems differ too, since Lightroom names a sidecar by the stem."""
     folders = _Names()
-    homes = {name: (folders.claim(name), _Names()) for name in sorted(set(results.names))}
+    homes = {name: (folders.claim(name), _Names()) for name in sorted(set(names) - {""})}
     places = []
-    for path, name in zip(map(PurePosixPath, results.paths), results.names, strict=True):
+    for path, name in zip(map(PurePosixPath, paths), names, strict=True):
+        if not name:
+            places.append("")
+            continue
         home, stems = homes[name]
         stem = stems.claim(path.stem.replace(".", "_"))
         places.append(f"classes/{home}/{stem}{path.suffix}")

@@ -1,0 +1,112 @@
+"""What a review reads of a run. The first opening prepares it, so that later ones need no torch."""
+
+import io
+import json
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from partco_lightning.errors import PartCoError
+from partco_lightning.files import fingerprint, write_whole
+from partco_lightning.runs.decisions import REVIEW_FOLDER
+from partco_lightning.runs.sorting import Answer
+
+_PREPARED_FORMAT = 1
+_SOURCES = ("metrics.json", "config.yaml", "predictions.csv", "embeddings.npy")
+
+
+class Collection:
+    """A run's images, in the order of its `Results`.
+
+    Attributes:
+        answer: What the run found.
+        points: Unit features, (images, dim).
+        dataset: Such as `folder` or `cub`.
+        root: The folder from which the paths start.
+        given_root: What the user said of that, if anything.
+        cache: A folder for what can be computed again.
+    """
+
+    def __init__(self, run: str | Path, root: str | Path | None = None) -> None:
+        self.folder = Path(run).expanduser().absolute()
+        self.given_root = None if root is None else Path(root).expanduser().absolute()
+        if not (self.folder / "metrics.json").is_file():
+            raise PartCoError(
+                f"{run} has no metrics.json, so it is no finished run. Give the folder that "
+                "`partco discover`, `fit` or `predict` wrote."
+            )
+        if self.given_root is not None and not self.given_root.exists():
+            raise PartCoError(f"There is no {root}. Give --root the folder that holds the images.")
+        self.cache = self.folder / REVIEW_FOLDER / "cache"
+        self._prepared = self.cache / f"prepared-{self._stamp()}"
+        facts, self.points = self._read_prepared() or self._prepare()
+        self.answer = Answer(**facts["answer"])
+        self.dataset: str = facts["dataset"]
+        place = self.given_root or Path(facts["root"])
+        self.root = place.parent if place.is_file() else place
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def places(self) -> np.ndarray:
+        """Each image's place on the map, in the unit square, (images, 2)."""
+        return self.remembered("places", self._lay_out)
+
+    def remembered(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        with suppress(OSError, ValueError, EOFError):
+            return np.load(self._prepared / f"{name}.npy")
+        array = compute()
+        self.remember(name, array)
+        return array
+
+    def remember(self, name: str, array: np.ndarray) -> None:
+        content = io.BytesIO()
+        np.save(content, array)
+        with suppress(PartCoError):  # the run may be read-only
+            write_whole(self._prepared / f"{name}.npy", content.getbuffer())
+
+    def _stamp(self) -> str:
+        files = [self.folder / name for name in _SOURCES]
+        states = [file.stat() for file in files if file.exists()]
+        return fingerprint(_PREPARED_FORMAT, [(s.st_size, s.st_mtime_ns) for s in states])
+
+    def _read_prepared(self) -> tuple[dict[str, Any], np.ndarray] | None:
+        try:
+            facts = json.loads((self._prepared / "facts.json").read_bytes())
+            return facts, np.asarray(np.load(self._prepared / "points.npy", mmap_mode="r"))
+        except (OSError, ValueError, EOFError):
+            return None
+
+    def _prepare(self) -> tuple[dict[str, Any], np.ndarray]:
+        from partco_lightning.runs.results import Results
+        from partco_lightning.runtime import say
+
+        say("Preparing the run for review. This is done once.")
+        results = Results(self.folder, self.given_root)
+        try:
+            answer = Answer.of(results)
+            points = results.embeddings.astype(np.float32, copy=False)
+        except PartCoError as error:
+            raise PartCoError(str(error).replace("Results(run, root=...)", "--root DIR")) from error
+        facts = {
+            "answer": vars(answer),
+            "dataset": results._data["dataset"],
+            "root": str(Results(self.folder).root),
+        }
+        for outdated in self.cache.glob("prepared-*"):
+            shutil.rmtree(outdated, ignore_errors=True)
+        self.remember("points", points)
+        with suppress(PartCoError):
+            write_whole(self._prepared / "facts.json", json.dumps(facts))
+        return facts, points
+
+    def _lay_out(self) -> np.ndarray:
+        import torch
+
+        from partco_lightning.report.layout import flatten
+
+        return flatten(torch.tensor(self.points)).numpy()

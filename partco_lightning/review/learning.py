@@ -1,0 +1,112 @@
+"""Sorts the undecided images again, and suggests how to split a class, through `Discoverer`."""
+
+import threading
+from dataclasses import dataclass
+from itertools import count
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from partco_lightning.errors import PartCoError, require_integer
+from partco_lightning.review.edits import counted
+from partco_lightning.review.measures import Measures
+from partco_lightning.runs.sorting import Sorting, Status, Step
+
+if TYPE_CHECKING:
+    from partco_lightning.clustering.discoverer import Discoverer
+
+_MOST_ANCHORS = 10
+_QUICK_WORK = 100_000  # images times classes, up to which the whole search takes about a second
+_importing = threading.Lock()
+
+
+def import_libraries() -> None:
+    """Takes seconds. Two threads that import torch at once may each see half of it."""
+    with _importing:
+        import partco_lightning.clustering.discoverer  # noqa: F401
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What Learn starts from. It is a copy, so the review can be looked at meanwhile.
+
+    Attributes:
+        rows: The images that are not set aside.
+        classes: Their classes.
+        is_held: Whether each must stay in its class.
+    """
+
+    rows: np.ndarray
+    classes: np.ndarray
+    is_held: np.ndarray
+    next_class: int
+
+    @classmethod
+    def of(cls, sorting: Sorting, measures: Measures) -> "Lesson":
+        is_held = sorting.status == Status.ACCEPTED
+        # A name without an accepted image stays with the most typical images of its class.
+        for number in set(sorting.names) - set(np.unique(sorting.classes[is_held]).tolist()):
+            members = sorting.members(number)
+            typical = members[np.argsort(-measures.typicality(members), kind="stable")]
+            is_held[typical[: min(_MOST_ANCHORS, len(members) // 4 + 1)]] = True
+        rows = sorting.in_play()
+        return cls(rows, sorting.classes[rows], is_held[rows], sorting.next_class)
+
+    def class_counts(self) -> tuple[int, int, int]:
+        """The fewest classes that Learn can make, how many there are, and the most."""
+        held = len(np.unique(self.classes[self.is_held]))
+        free_images = int((~self.is_held).sum())
+        return max(held, 1), len(np.unique(self.classes)), held + free_images
+
+    def learn(self, points: np.ndarray, num_classes: int | None = None) -> Step:
+        """`num_classes` counts all classes, and is brought within `class_counts`."""
+        if self.is_held.all():
+            raise PartCoError("Every image is decided, so there is nothing to sort again.")
+        fewest, present, most = self.class_counts()
+        wanted = present if num_classes is None else require_integer("num_classes", num_classes, 1)
+        labels = np.where(self.is_held, self.classes, -1)
+        found = _fitted(points[self.rows], labels, min(max(wanted, fewest), most))
+        classes = self._with_earlier_numbers(found.labels_)
+        moved = (classes != self.classes) & ~self.is_held
+        rows = self.rows[moved]
+        return Step(
+            title=f"Learn moved {counted(rows)}",
+            rows=rows,
+            classes=classes[moved],
+            status=np.full(len(rows), Status.UNDECIDED, dtype=np.int8),
+            confidence=found.confidence_[moved].astype(float).round(4),
+        )
+
+    def _with_earlier_numbers(self, found: np.ndarray) -> np.ndarray:
+        """An unnamed class that lives on keeps its number, and so its placeholder."""
+        from partco_lightning.clustering.continuity import successors
+
+        held = np.unique(self.classes[self.is_held])
+        is_new = ~np.isin(found, held)
+        both_new = is_new & ~np.isin(self.classes, held)
+        pairs = successors(self.classes[both_new], found[both_new]) if both_new.any() else {}
+        earlier = {later: number for number, later in pairs.items()}
+        fresh, classes = count(self.next_class), found.astype(np.int64)
+        for cluster in np.unique(found[is_new]).tolist():
+            classes[found == cluster] = earlier[cluster] if cluster in earlier else next(fresh)
+        return classes
+
+
+def leaving_half(points: np.ndarray, is_accepted: np.ndarray) -> np.ndarray:
+    """Which of a class's `points` should leave it: the half with fewer accepted, or the smaller."""
+    if len(points) < 2:
+        raise PartCoError("A class needs two images to be split.")
+    in_first = _fitted(points, np.full(len(points), -1), 2).labels_ == 0
+    if in_first.all() or not in_first.any():  # copies of one image
+        in_first = np.arange(len(points)) == 0
+    return min(in_first, ~in_first, key=lambda half: (is_accepted[half].sum(), half.sum()))
+
+
+def _fitted(points: np.ndarray, labels: np.ndarray, num_classes: int) -> "Discoverer":
+    import_libraries()
+    from partco_lightning.clustering.discoverer import Discoverer
+
+    is_quick = len(points) * num_classes <= _QUICK_WORK
+    restarts, rounds = (10, 8) if is_quick else (2, 6)
+    discoverer = Discoverer(num_classes, restarts=restarts, rounds=rounds, random_state=0)
+    return discoverer.fit(points, labels)

@@ -1,0 +1,88 @@
+"""The parts of any one image, by the run's checkpoint. Importing this takes seconds."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+from torch import Tensor
+
+from partco_lightning.backbones import Backbone
+from partco_lightning.errors import PartCoError
+from partco_lightning.features.views import WHOLE, Renderer
+from partco_lightning.methods.record import read_checkpoint
+from partco_lightning.parts.labeller import Labeller, LabellerSettings, choose_sample
+from partco_lightning.review.collection import Collection
+from partco_lightning.review.pictures import Pictures, Unreadable
+from partco_lightning.runs.embedder import checkpoint_in
+from partco_lightning.runs.settings import SAVED_CONFIG
+from partco_lightning.runs.sorting import Sorting, Status
+
+_MOST_SAMPLED = 32
+
+
+class PartFinder:
+    """Uses the run's labeller, if the checkpoint has the features for it, and else fits one."""
+
+    def __init__(self, collection: Collection, pictures: Pictures) -> None:
+        path = checkpoint_in(collection.folder)
+        if path is None or not path.is_file():
+            raise PartCoError(
+                f"The parts cannot be shown without the run's model. Restore {path or 'last.ckpt'}."
+            )
+        checkpoint, record = read_checkpoint(path)
+        self._pictures = pictures
+        self._backbone, is_pretrained = _backbone_of(checkpoint, record.architecture)
+        self._renderer = Renderer(record.image_size, self._backbone.mean, self._backbone.std)
+        saved = _saved_labeller(checkpoint) if is_pretrained else None
+        self._labeller = saved or self._fit(Sorting(collection.answer))
+
+    @torch.no_grad()
+    def parts(self, row: int) -> list[list[int]]:
+        """The part of each patch of the whole image, by row and column. 0 is background."""
+        maps = self._labeller(self._backbone.dense(self._prefix(row)))
+        return maps[0, 0].tolist()
+
+    @torch.no_grad()
+    def _fit(self, sorting: Sorting) -> Labeller:
+        labels = np.where(sorting.status == Status.ACCEPTED, sorting.classes, -1)
+        prefixes = []
+        for row in choose_sample(torch.from_numpy(labels))[:_MOST_SAMPLED].tolist():
+            with suppress(Unreadable):
+                prefixes.append(self._prefix(row))
+        if len(prefixes) < 2:
+            raise PartCoError("Too few images are there to find parts. If they moved, use --root.")
+        sample = torch.cat(prefixes)
+        settings = LabellerSettings(kmeans="torch", foreground="attention")
+        attention = self._backbone.attention(sample)
+        return Labeller.fit(self._backbone.dense(sample), settings, attention)
+
+    def _prefix(self, row: int) -> Tensor:
+        image = self._pictures.open(row, self._renderer.least_side(WHOLE))
+        picture = torch.from_numpy(np.array(self._renderer.picture(image, WHOLE)))
+        return self._backbone.prefix(self._renderer.normalise(picture[None]))
+
+
+def _backbone_of(checkpoint: dict[str, Any], architecture: Any) -> tuple[Backbone, bool]:
+    """And whether it is as before training. The host is not built, as it may be a user's own."""
+    backbone = Backbone(architecture, checkpoint["hyper_parameters"].get("trainable_blocks", 1))
+    backbone.load_state_dict(_weights_below("backbone.", checkpoint))
+    pretrained = _weights_below("pretrained.", checkpoint)  # which `Tuned` keeps
+    if pretrained:
+        torch.nn.ModuleList(backbone.vit.blocks[backbone.cut :]).load_state_dict(pretrained)
+    return backbone.eval(), bool(pretrained)
+
+
+def _weights_below(prefix: str, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
+    weights = checkpoint["state_dict"].items()
+    return {name.removeprefix(prefix): value for name, value in weights if name.startswith(prefix)}
+
+
+def _saved_labeller(checkpoint: dict[str, Any]) -> Labeller | None:
+    data = yaml.safe_load(checkpoint.get(SAVED_CONFIG, "{}")).get("data", {})
+    if data.get("part_backbone") or data.get("part_features"):  # it is for other features
+        return None
+    plugin = checkpoint.get("callbacks", {}).get("PartCoCallback", {})
+    state = plugin.get("_extra_state", {}).get("labeller")
+    return None if state is None else Labeller(**state)

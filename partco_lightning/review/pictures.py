@@ -1,0 +1,145 @@
+"""A run's images by their row: thumbnails, upright originals, and when they were taken."""
+
+import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from partco_lightning.datasets.images import ImageSource, open_image, reads_heic
+from partco_lightning.errors import PartCoError
+from partco_lightning.files import fingerprint, write_whole
+from partco_lightning.review.collection import Collection
+from partco_lightning.review.learning import import_libraries
+
+_THUMBNAIL, _LARGEST = 384, 8192  # long sides
+_WITHOUT_FILES = ("demo", "cifar10", "cifar100")
+_PROBES = 50
+_EPOCH = datetime(1970, 1, 1)
+
+
+class Unreadable(PartCoError):
+    """An image is missing or damaged."""
+
+
+class Pictures:
+    """Whatever is sent has been decoded and encoded again, so it is an image and nothing else."""
+
+    def __init__(self, collection: Collection) -> None:
+        self._collection = collection
+        self._has_files = collection.dataset not in _WITHOUT_FILES
+        self._arrays: dict[str, ImageSource] | None = None
+        self._loading_arrays = threading.Lock()
+        self._reading_times = threading.Lock()
+
+    def missing_note(self) -> str:
+        """Empty if a sample of the images is where it should be."""
+        if not self._has_files:
+            return ""
+        paths, root = self._collection.answer.paths, self._collection.root
+        sample = paths[:: max(1, len(paths) // _PROBES)]
+        missing = [path for path in sample if not (root / path).is_file()]
+        if not missing:
+            return ""
+        share = "The" if missing == sample else "Some"
+        return (
+            f"{share} images are not in {root}, such as {missing[0]}. If they have moved, start "
+            "`partco review` with --root FOLDER."
+        )
+
+    def open(self, row: int, least_side: int) -> Image.Image:
+        source = self._source(row)
+        try:
+            return open_image(source, least_side)
+        except FileNotFoundError:
+            raise Unreadable(f"{source} is missing. If it has moved, use --root.") from None
+        except Exception as error:  # decoders raise many kinds
+            raise Unreadable(f"{source} cannot be read as an image. Restore it.") from error
+
+    def thumbnail(self, row: int) -> bytes:
+        file = self._thumbnail_file(row)
+        with suppress(OSError):
+            if file is not None:
+                return file.read_bytes()
+        jpeg = _as_jpeg(self.open(row, _THUMBNAIL * 2 // 3), _THUMBNAIL, quality=82)
+        with suppress(PartCoError):  # the run may be read-only
+            if file is not None:
+                write_whole(file, jpeg)
+        return jpeg
+
+    def original(self, row: int) -> bytes:
+        return _as_jpeg(self.open(row, _LARGEST), _LARGEST, quality=96)
+
+    def times(self, rows: np.ndarray) -> np.ndarray:
+        """By the camera's clock, in seconds from 1970. NaN for an image without a file."""
+        collection = self._collection
+        with self._reading_times:
+            times = collection.remembered("times", lambda: np.full(len(collection), np.nan))
+            unread = rows[np.isnan(times[rows])]
+            if len(unread) and self._has_files:
+                reads_heic()
+                with ThreadPoolExecutor(4) as pool:
+                    times[unread] = list(pool.map(_taken_at, map(self._file, unread.tolist())))
+                collection.remember("times", times)
+        return times[rows]
+
+    def _file(self, row: int) -> Path:
+        return self._collection.root / self._collection.answer.paths[row]
+
+    def _thumbnail_file(self, row: int) -> Path | None:
+        """An edited image gets another."""
+        try:
+            state = self._file(row).stat()
+        except OSError:
+            return None
+        key = fingerprint(self._collection.answer.paths[row], state.st_size, state.st_mtime_ns)
+        return self._collection.cache / "thumbnails" / key[:2] / f"{key}.jpg"
+
+    def _source(self, row: int) -> ImageSource:
+        if self._has_files:
+            return self._file(row)
+        with self._loading_arrays:
+            if self._arrays is None:
+                self._arrays = self._load_arrays()
+        return self._arrays[self._collection.answer.paths[row]]
+
+    def _load_arrays(self) -> dict[str, ImageSource]:
+        import_libraries()
+        from partco_lightning.runs.results import Results
+
+        try:
+            table = Results(self._collection.folder, self._collection.given_root)._table
+        except PartCoError as error:
+            raise Unreadable(str(error).replace("Results(run, root=...)", "--root DIR")) from error
+        return dict(zip(table.paths, table.images, strict=True))
+
+
+def _as_jpeg(image: Image.Image, longest_side: int, quality: int) -> bytes:
+    profile = image.info.get("icc_profile") or b""
+    is_of_rgb = profile[16:20] == b"RGB "  # the file's own colours may have been grey or CMYK
+    image.thumbnail((longest_side, longest_side))
+    content = io.BytesIO()
+    image.save(content, "JPEG", quality=quality, subsampling=0, icc_profile=profile * is_of_rgb)
+    return content.getvalue()
+
+
+def _taken_at(file: Path) -> float:
+    try:
+        taken = _exif_time(file) or datetime.fromtimestamp(file.stat().st_mtime)
+    except (OSError, OverflowError, ValueError):
+        return np.nan
+    return (taken - _EPOCH).total_seconds()
+
+
+def _exif_time(file: Path) -> datetime | None:
+    # Decoders raise many kinds, and a camera whose clock was never set writes zeros.
+    with suppress(Exception), Image.open(file) as image:
+        tags = image.getexif()
+        taken = tags.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal)
+        written = taken or tags[ExifTags.Base.DateTime]
+        return datetime.strptime(written[:19], "%Y:%m:%d %H:%M:%S")
+    return None
