@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader
 
 from partco_lightning.datasets.images import open_or_blank
 from partco_lightning.datasets.table import Table
-from partco_lightning.files import fingerprint, write_whole
+from partco_lightning.files import write_whole
 from partco_lightning.hardware import usable_cpus
 from partco_lightning.kmeans.nearest import cluster_means
 from partco_lightning.report.diagnostics import CAPTIONS
@@ -75,7 +75,6 @@ def _page_data(outcome: Outcome) -> dict[str, Any]:
         made = pool.map(lambda row: _thumbnail(table, ids[row]), pictured)
         thumbnails = dict(zip(pictured, progress(made, "Report", len(pictured)), strict=True))
     return {
-        "run": fingerprint(table.split_hash(), list(table.paths), clusters.tolist()),
         "shown": _SHOWN,
         "classes": classes,
         "paths": [table.paths[row].encode(errors="backslashreplace").decode() for row in ids],

@@ -16,7 +16,7 @@ from partco_lightning.runs.decisions import REVIEW_FOLDER
 from partco_lightning.runs.sorting import Answer
 
 _PREPARED_FORMAT = 1
-_SOURCES = ("metrics.json", "config.yaml", "predictions.csv", "embeddings.npy")
+_SOURCES = ("metrics.json", "config.yaml", "predictions.csv", "labelled.csv", "embeddings.npy")
 
 
 class Collection:
@@ -42,7 +42,7 @@ class Collection:
         if self.given_root is not None and not self.given_root.exists():
             raise PartCoError(f"There is no {root}. Give --root the folder that holds the images.")
         self.cache = self.folder / REVIEW_FOLDER / "cache"
-        self._prepared = self.cache / f"prepared-{self._stamp()}"
+        self._prepared = self._folder_for_present_results()
         facts, self.points = self._read_prepared() or self._prepare()
         self.answer = Answer(**facts["answer"])
         self.dataset: str = facts["dataset"]
@@ -69,10 +69,11 @@ class Collection:
         with suppress(PartCoError):  # the run may be read-only
             write_whole(self._prepared / f"{name}.npy", content.getbuffer())
 
-    def _stamp(self) -> str:
+    def _folder_for_present_results(self) -> Path:
         files = [self.folder / name for name in _SOURCES]
         states = [file.stat() for file in files if file.exists()]
-        return fingerprint(_PREPARED_FORMAT, [(s.st_size, s.st_mtime_ns) for s in states])
+        stamps = [(state.st_size, state.st_mtime_ns) for state in states]
+        return self.cache / f"prepared-{fingerprint(_PREPARED_FORMAT, stamps)}"
 
     def _read_prepared(self) -> tuple[dict[str, Any], np.ndarray] | None:
         try:
@@ -99,6 +100,7 @@ class Collection:
         }
         for outdated in self.cache.glob("prepared-*"):
             shutil.rmtree(outdated, ignore_errors=True)
+        self._prepared = self._folder_for_present_results()  # `Results` may have added a file
         self.remember("points", points)
         with suppress(PartCoError):
             write_whole(self._prepared / "facts.json", json.dumps(facts))

@@ -54,7 +54,7 @@ class PartFinder:
         if len(prefixes) < 2:
             raise PartCoError("Too few images are there to find parts. If they moved, use --root.")
         sample = torch.cat(prefixes)
-        settings = LabellerSettings(kmeans="torch", foreground="attention")
+        settings = LabellerSettings(kmeans="torch", num_parts="fine", foreground="attention")
         attention = self._backbone.attention(sample)
         return Labeller.fit(self._backbone.dense(sample), settings, attention)
 

@@ -48,7 +48,7 @@ class Pictures:
         share = "The" if missing == sample else "Some"
         return (
             f"{share} images are not in {root}, such as {missing[0]}. If they have moved, start "
-            "`partco review` with --root FOLDER."
+            "the review again with --root FOLDER."
         )
 
     def open(self, row: int, least_side: int) -> Image.Image:

@@ -84,7 +84,7 @@ def _http_error(error: HTTPException) -> tuple[dict[str, Any], int]:
     if isinstance(error, RequestEntityTooLarge):
         message = f"The request is over {LARGEST_REQUEST // 10**6} MB. Select fewer images."
     if error.code == 500:
-        message = "Something went wrong. The terminal of `partco review` has the details."
+        message = "Something went wrong. The terminal has the details."
     return {"error": message}, error.code or 500
 
 

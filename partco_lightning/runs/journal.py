@@ -78,9 +78,7 @@ class Journal:
         is_shorter = file.seek(0, os.SEEK_END) < self._size
         file.seek(self._size)
         if is_shorter or b"\n" in file.read():
-            raise WriteFailed(
-                f"Another program has changed {self.path}. Start `partco review` again."
-            )
+            raise WriteFailed(f"Another program has changed {self.path}. Start the review again.")
 
     def _parsed(self, line: bytes, number: int) -> dict[str, Any]:
         with suppress(ValueError):

@@ -1,80 +1,45 @@
-"""The report in a real browser."""
+"""The report in a real browser, and the labels files that it used to save."""
 
-import os
-import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
 
-from partco_lightning import discover
-from partco_lightning.backbones import Backbone
-from tests.support.commands import checkpoint, metrics, rows
+from partco_lightning import GCDDataModule, discover
+from tests.support.browser import chromium, needs_browser, watched
+from tests.support.commands import rows
 from tests.support.making import write_photos, write_vit
 
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = [
-    pytest.mark.skipif(not BROWSER and "CI" not in os.environ, reason="needs chromium on PATH"),
-    pytest.mark.filterwarnings("ignore:.*count as foreground"),
-]
-FORMULA, MARKUP = "=SUM(1+1)", "<b>x"
+pytestmark = pytest.mark.filterwarnings("ignore:.*count as foreground")
+MARKUP = "<b>Größe"
 
 
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        browser = playwright.chromium.launch(executable_path=BROWSER, args=flags)
-        page, faults = browser.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda r: r.url.startswith("http") and faults.append(r.url))
-        yield page
-        browser.close()
-    assert not faults
-
-
-def test_names_merges_and_moves_reach_the_next_run(page, tmp_path, monkeypatch):
+@needs_browser
+def test_the_report_shows_the_classes_and_leaves_editing_to_the_review(tmp_path):
     photos = write_photos(tmp_path / "photos", known=2)
     (photos / "class0").rename(photos / MARKUP)
     vit = write_vit(tmp_path / "vit", img_size=224, patch_size=56)
-    discover(photos, "first", backbone=vit, epochs=0, num_classes=6)
-    members = {id: [r["path"] for r in rows("first") if r["cluster"] == str(id)] for id in range(6)}
+    discover(photos, "run", backbone=vit, epochs=0, num_classes=6)
+    size = sum(row["cluster"] == "2" for row in rows("run"))
 
-    page.goto(Path("first/report.html").absolute().as_uri())
-    assert page.locator("#class-0 .name").input_value() == MARKUP
-    assert page.locator("b").count() == 0
-    facts = page.locator("#class-2 .facts").inner_text()
-    assert facts.startswith(f"{len(members[2])} images · nearest known class: ")
-    assert page.locator("#class-2 img").first.evaluate("i => i.decode().then(() => i.width)") > 0
+    with chromium() as browser, watched(browser, ("file:", "data:")) as window:
+        page = window.new_page()
+        page.goto(Path("run/report.html").absolute().as_uri())
+        assert page.inner_text("#class-0 .name") == MARKUP
+        assert page.locator("b").count() == 0
+        assert page.inner_text("#class-2 .facts").startswith(f"{size} images · nearest known class")
+        assert page.locator("#class-2 img").first.evaluate("i => i.decode().then(() => i.width)")
+        page.click("#class-2 .open")
+        assert page.locator("#class-2 .tile").count() == size
+        assert "partco review" in page.inner_text("#found")
+        assert page.locator("article input, dialog").count() == 0
+        page.fill("#search", "grosse")
+        assert page.locator("article .name").all_inner_texts() == [MARKUP]
 
-    def name(id, text):
-        page.fill(f"#class-{id} .name", text)
-        page.press(f"#class-{id} .name", "Enter")
 
-    def choose(button, id):
-        button.click()
-        page.select_option("#chooser select", str(id))
-        page.click("#chooser .primary")
-
-    name(2, FORMULA)
-    choose(page.locator("#class-3 .merge"), 2)
-    tile = page.locator("#class-4 .tile").first
-    moved = tile.get_attribute("title")
-    choose(tile, 0)
-    name(5, "</script>, a slip")
-    page.click("#undo")
-    with page.expect_download() as download:
-        page.click("#save")
-    download.value.save_as("labels.csv")
-    assert f'"\'{FORMULA}"' in Path("labels.csv").read_text()
-
-    passes, prefix = [], Backbone.prefix
-    monkeypatch.setattr(Backbone, "prefix", lambda s, x: passes.append(len(x)) or prefix(s, x))
-    discover(photos, "second", backbone=vit, epochs=0, num_classes=5, labels="labels.csv")
-    assert max(passes) <= 8  # the forecast and the attention sheet, but no caching
-    assert checkpoint("second")["partco_lightning"]["known"] == [MARKUP, FORMULA, "class1"]
-    decided = {*members[2], *members[3], moved}
-    assert {r["path"] for r in rows("second")} == {r["path"] for r in rows("first")} - decided
-    assert metrics("second")["labelled"] == 8 + len(decided)
-    page.goto(Path("second/report.html").absolute().as_uri())
-    assert page.locator("#class-1 .name").input_value() == FORMULA
+def test_a_labels_file_that_an_earlier_report_saved_is_read(photos):
+    saved = ["\ufeffpath,label", '"unlabelled/5_0.png","\'=SUM(1+1)"', '"class0/0_0.png",""', ""]
+    Path("labels.csv").write_bytes("\r\n".join(saved).encode())
+    table = GCDDataModule("folder", photos, labels="labels.csv").table()
+    labels = {table.paths[row]: table.known[table.labels[row]] for row in table.labelled}
+    assert labels["unlabelled/5_0.png"] == "=SUM(1+1)"
+    assert "class0/0_0.png" not in labels

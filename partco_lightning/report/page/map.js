@@ -1,10 +1,10 @@
-const colour = (id) => (id < 0 ? "#b8bec4" : `hsl(${(id * 137.508) % 360} 62% ${40 + (id % 3) * 9}%)`);
+const colour = (id) => `hsl(${(id * 137.508) % 360} 62% ${40 + (id % 3) * 9}%)`;
 
 // The collection as dots on a canvas, which stays quick at any size.
 class CollectionMap {
-  constructor(box, review, describe, choose) {
+  constructor(box, data, describe, choose) {
     [this.canvas, this.hover] = box.children;
-    this.review = review;
+    this.data = data;
     this.canvas.onmousemove = (event) => {
       const image = this.at(event);
       this.hover.hidden = image < 0;
@@ -33,11 +33,11 @@ class CollectionMap {
     const pen = this.canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
     const fit = (place, length) => 16 + (place / 1000) * (length - 32);
-    this.points = this.review.data.places.map(([x, y]) => [fit(x, width), fit(y, height)]);
+    this.points = this.data.places.map(([x, y]) => [fit(x, width), fit(y, height)]);
     const radius = Math.max(1, Math.min(5, 120 / Math.sqrt(this.points.length)));
     pen.globalAlpha = 0.8;
     this.points.forEach(([x, y], image) => {
-      pen.fillStyle = colour(this.review.clusters[image]);
+      pen.fillStyle = colour(this.data.clusters[image]);
       pen.beginPath();
       pen.arc(x, y, radius, 0, 2 * Math.PI);
       pen.fill();

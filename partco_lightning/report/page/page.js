@@ -1,6 +1,7 @@
 const $ = (selector) => document.querySelector(selector);
 const data = JSON.parse($("#data").textContent);
-const review = new Review(data);
+const classes = data.classes.map((c, id) => ({ ...c, id, members: [] }));
+data.clusters.forEach((id, image) => classes[id].members.push(image));
 const CLASSES_AT_ONCE = 60;
 const IMAGES_AT_ONCE = 120;
 const opened = new Map(); // class id to the number of its images on show
@@ -22,39 +23,9 @@ function picture(image) {
   return make("img", { src: `data:image/jpeg;base64,${jpeg}`, alt: path, loading: "lazy" });
 }
 
-function change(...edit) {
-  review.edit(edit);
-  render();
-}
-
-function choose({ title, preview, verb, choices, selected, then }) {
-  const dialog = $("#chooser");
-  const select = dialog.querySelector("select");
-  dialog.querySelector("h3").textContent = title;
-  dialog.querySelector(".preview").replaceChildren(...preview);
-  dialog.querySelector(".primary").textContent = verb;
-  select.replaceChildren(...choices.map((c) => new Option(c.name, c.id, false, c.id === selected)));
-  dialog.querySelector("form").onsubmit = (event) => {
-    if (event.submitter.value === "ok") then(Number(select.value));
-  };
-  dialog.showModal();
-}
-
-const byName = () => review.living.sort((a, b) => a.name.localeCompare(b.name));
-
 function tile(image) {
-  const note = review.labelled[image] ? "labelled" : `${Math.round(data.confidence[image] / 10)}%`;
-  const onclick = () =>
-    choose({
-      title: data.paths[image],
-      preview: [picture(image)],
-      verb: "Move",
-      choices: [{ id: -1, name: "(no class: sort it again)" }, ...byName()],
-      selected: review.clusters[image],
-      then: (to) => change("move", image, to),
-    });
-  const properties = { className: "tile", title: data.paths[image], onclick };
-  return make("button", properties, picture(image), make("small", {}, note));
+  const note = data.labelled[image] ? [make("small", {}, "labelled")] : [];
+  return make("div", { className: "tile", title: data.paths[image] }, picture(image), ...note);
 }
 
 function strip(title, images) {
@@ -64,47 +35,30 @@ function strip(title, images) {
 
 function card(c) {
   const typical = [...c.members].sort((a, b) => data.typicality[b] - data.typicality[a]);
-  const doubtful = c.members.filter((image) => !review.labelled[image]);
+  const doubtful = c.members.filter((image) => !data.labelled[image]);
   doubtful.sort((a, b) => data.confidence[a] - data.confidence[b]);
-  const nearest = c.nearest === null || c.known ? undefined : review.resolve(c.nearest);
-  const name = make("input", { value: c.name, className: "name", ariaLabel: "Name of the class" });
-  name.onchange = () => {
-    const typed = name.value.trim().normalize().replace(/\s+/g, " ");
-    if (typed) change("name", c.id, typed);
-    else name.value = c.name;
-  };
-  const merge = make("button", { className: "merge", disabled: review.living.length < 2 }, "Merge");
-  merge.onclick = () =>
-    choose({
-      title: `Merge ${c.name} into`,
-      preview: typical.slice(0, 3).map(picture),
-      verb: "Merge",
-      choices: byName().filter((other) => other.id !== c.id),
-      selected: nearest?.id,
-      then: (into) => change("merge", c.id, into),
-    });
   const shown = opened.get(c.id) ?? 0;
   const all = shown >= c.members.length;
   const open = make("button", { className: "open" }, !shown ? "Show all" : all ? "Show fewer" : "Show more");
   open.onclick = () => {
     opened.set(c.id, all ? 0 : shown + IMAGES_AT_ONCE);
-    render();
+    $(`#class-${c.id}`).replaceWith(card(c));
+    $(`#class-${c.id} .open`).focus();
   };
-  const kind = c.known ? "known" : c.accepted ? "accepted" : "new";
+  const kind = c.known ? "known" : "new";
   const facts = [count(c.members.length, "image")];
   if (c.known) facts.push(`${c.members.length - doubtful.length} labelled`);
-  if (nearest && nearest !== c) facts.push(`nearest known class: ${nearest.name}`);
+  if (c.nearest !== null) facts.push(`nearest known class: ${classes[c.nearest].name}`);
   const head = make(
     "div",
     { className: "head" },
     make("span", { className: "dot", style: `background: ${colour(c.id)}` }),
-    name,
+    make("h3", { className: "name" }, c.name),
     make("span", { className: `badge ${kind}` }, kind),
     make("span", { className: "facts" }, facts.join(" · ")),
-    merge,
     open,
   );
-  const rest = typical.filter((image) => review.labelled[image]);
+  const rest = typical.filter((image) => data.labelled[image]);
   const strips = shown
     ? [strip("From the least certain", [...doubtful, ...rest].slice(0, shown))]
     : [strip("Typical", typical.slice(0, data.shown)), strip("Least certain", doubtful.slice(0, data.shown))];
@@ -112,48 +66,35 @@ function card(c) {
   return make("article", { id: `class-${c.id}` }, head, ...(c.members.length ? [body] : []));
 }
 
-// In the run's own order, so that a class stays where it is while it is edited.
-const firstSizes = data.classes.map(() => 0);
-for (const id of data.clusters) firstSizes[id] += 1;
+// As the review's search does, it forgives case, accents and spaces.
+const fold = (text) => text.normalize("NFKD").toLowerCase().toUpperCase().replace(/[\p{M}\p{P}\s]/gu, "");
 
 function listed() {
-  const [text, kind] = [$("#search").value.toLowerCase(), $("#kind").value];
-  const known = (c) => data.classes[c.id].known;
-  return review.living
-    .filter((c) => c.name.toLowerCase().includes(text) && kind !== (c.known ? "new" : "known"))
-    .sort((a, b) => known(a) - known(b) || firstSizes[b.id] - firstSizes[a.id]);
+  const [text, kind] = [fold($("#search").value), $("#kind").value];
+  return classes
+    .filter((c) => fold(c.name).includes(text) && kind !== (c.known ? "new" : "known"))
+    .sort((a, b) => a.known - b.known || b.members.length - a.members.length);
 }
 
 function render() {
-  const classes = listed();
-  $("#classes").replaceChildren(...classes.slice(0, classesShown).map(card));
-  $("#more").hidden = classes.length <= classesShown;
-  $("#status").textContent = review.edits.length ? count(review.edits.length, "change") : "";
-  $("#undo").disabled = !review.edits.length;
-  map.draw();
+  const found = listed();
+  $("#classes").replaceChildren(...found.slice(0, classesShown).map(card));
+  $("#more").hidden = found.length <= classesShown;
 }
 
 function goTo(image) {
-  const id = review.clusters[image];
+  const id = data.clusters[image];
   [$("#search").value, $("#kind").value] = ["", "all"];
   classesShown = Math.max(classesShown, listed().findIndex((c) => c.id === id) + 1);
   render();
   $(`#class-${id}`)?.scrollIntoView({ block: "center" });
 }
 
-const describe = (image) => [picture(image), review.classes[review.clusters[image]]?.name ?? "no class"];
-const map = new CollectionMap($("#map"), review, describe, goTo);
+const describe = (image) => [picture(image), classes[data.clusters[image]].name];
+new CollectionMap($("#map"), data, describe, goTo);
 $("#search").oninput = $("#kind").onchange = render;
 $("#more").onclick = () => {
   classesShown += CLASSES_AT_ONCE;
   render();
-};
-$("#undo").onclick = () => {
-  review.undo();
-  render();
-};
-$("#save").onclick = () => {
-  const href = URL.createObjectURL(new Blob([review.csv()], { type: "text/csv" }));
-  make("a", { href, download: "labels.csv" }).click();
 };
 render();

@@ -80,7 +80,9 @@ function makeClass(rows) {
 export function nameClass(id) {
   const own = store.byId.get(id);
   async function mergeInstead(owner) {
-    const agrees = await confirmJoining(owner, `Merge “${own.name}” into it? ${mergingNote(own)}`, "Merge");
+    const accepted = acceptedByMerging(own, owner);
+    const note = accepted ? ` That accepts ${images(accepted)}.` : "";
+    const agrees = await confirmJoining(owner, `Merge “${own.name}” into it?${note}`, "Merge");
     return agrees && merge(own, owner);
   }
   const hasUndecided = own.accepted < own.size;
@@ -97,14 +99,14 @@ export function nameClass(id) {
 
 export async function mergeClass(id) {
   const own = store.byId.get(id);
-  const title = `Merge “${own.name}” with`;
-  const target = await pickClass({ title, text: mergingNote(own), rows: membersOf(id), except: id });
+  const text = "Merging accepts the images of a class that has no name, or no accepted image.";
+  const target = await pickClass({ title: `Merge “${own.name}” with`, text, rows: membersOf(id), except: id });
   return target !== null && merge(own, target);
 }
 
-function mergingNote(own) {
-  if (own.named && own.accepted) return "An unnamed class that it joins takes its name, and is accepted.";
-  return `That accepts its ${images(own.size)}, and those of an unnamed class that it joins.`;
+function acceptedByMerging(...classes) {
+  const vouchedFor = classes.filter((c) => !c.named || !c.accepted);
+  return vouchedFor.reduce((sum, c) => sum + c.size - c.accepted, 0);
 }
 
 async function merge(own, target) {

@@ -1,7 +1,7 @@
 // Requests to the server. Addresses are relative, so each carries the token in the page's own.
 
 const UNREACHABLE =
-  "The server does not answer. What was saved is safe: start `partco review` again, and open " +
+  "The server does not answer. What was saved is safe: start “partco review” again, and open " +
   "the new address that it prints.";
 
 export class Refusal extends Error {

@@ -1,6 +1,6 @@
 // The last dialog: where the decisions are, and how to take them further.
 import { post } from "./api.js";
-import { $, figures, images } from "./dom.js";
+import { $, figures, make } from "./dom.js";
 import { complain, whileBusy } from "./notices.js";
 import { ASIDE, UNDECIDED, store } from "./store.js";
 
@@ -8,12 +8,13 @@ function summary() {
   const named = store.classes.filter((c) => c.named);
   const labelled = named.reduce((sum, c) => sum + c.accepted, 0);
   const counts = {
-    Labelled: images(labelled),
-    Undecided: figures(store.totals[UNDECIDED]),
-    "Set aside": figures(store.totals[ASIDE]),
-    "Classes without a name": figures(store.classes.length - named.length),
+    "Images with a label": labelled,
+    Undecided: store.totals[UNDECIDED],
+    "Set aside": store.totals[ASIDE],
+    "Classes to name": store.classes.length - named.length,
   };
-  return Object.entries(counts).map(([what, count]) => `${what}: ${count}.`).join(" ");
+  const fact = ([what, count]) => make("div", {}, make("dt", {}, what), make("dd", {}, figures(count)));
+  return Object.entries(counts).map(fact);
 }
 
 async function exportClasses() {
@@ -32,7 +33,7 @@ export function startFinishing({ exportCommand, discoverCommand }) {
   $("#train-again").hidden = !discoverCommand;
   $("#export").onclick = exportClasses;
   $("#finish").onclick = () => {
-    $("#finish-facts").textContent = summary();
+    $("#finish-facts").replaceChildren(...summary());
     $("#exported").textContent = "";
     $("#finisher").showModal();
   };

@@ -7,11 +7,12 @@ import { Ordering } from "./ordering.js";
 import { matchingRows, pathOf } from "./search.js";
 import { Selection } from "./selection.js";
 import { splitClass } from "./splitter.js";
-import { ACCEPTED, ASIDE, UNDECIDED, attempt, membersOf, rowsWhere, store } from "./store.js";
+import { ACCEPTED, ASIDE, UNDECIDED, attempt, rowsWhere, store } from "./store.js";
 import { openViewer } from "./viewer.js";
 
 const SHOWN_STATUS = { undecided: UNDECIDED, accepted: ACCEPTED };
-const DOUBTFUL_BELOW = 55; // percent, where 50 is as near to another class
+const CERTAINTY = "How certain the class is. At 50%, another class is as near.";
+const DOUBTFUL_BELOW = 55;
 
 const selection = new Selection();
 const tileWidth = innerWidth < 760 ? 125 : 190;
@@ -49,7 +50,6 @@ function renderHeading(count) {
   if (!own) return;
   setText($("#name-class span"), own.named ? "Rename" : "Name");
   $("#name-class").classList.toggle("primary", !own.named);
-  $("#accept-class").disabled = own.accepted === own.size;
   $("#merge-class").disabled = store.classes.length < 2;
   $("#split-class").disabled = own.size < 2;
 }
@@ -62,6 +62,7 @@ function renderRows(waiting) {
   const nothing = members.length ? "No image here matches the search and the filter." : view.empty;
   setText($("#gallery-empty"), waiting ?? nothing);
   $("#gallery-empty").hidden = rows.length > 0;
+  $("#accept-class").disabled = !rows.some((row) => store.statusOf[row] === UNDECIDED);
   selection.keepOnly(rows);
   grid.show(rows);
   renderSelection();
@@ -92,7 +93,7 @@ function paint(tile, row) {
   tile.title = `${pathOf(row)}\n${view.caption(row)}`.trim();
   setText($(".name", tile), view.caption(row));
   setText($(".note", tile), text);
-  $(".note", tile).className = `note ${kind}`;
+  Object.assign($(".note", tile), { className: `note ${kind}`, title: text.endsWith("%") ? CERTAINTY : "" });
 }
 
 function noteOf(row) {
@@ -163,7 +164,7 @@ function control(selector, act, event = "click") {
 }
 
 control("#name-class", () => nameClass(view.id));
-control("#accept-class", () => attempt("accept", { rows: membersOf(view.id) }));
+control("#accept-class", () => attempt("accept", { rows: grid.rows }));
 control("#merge-class", () => mergeClass(view.id));
 control("#split-class", () => splitClass(view.id));
 control("#previous-class", () => goToClass(-1));

@@ -18,6 +18,7 @@ const HELP = {
   "Selected images": {
     Accept: "A", Withdraw: "W", Move: "M", "Make a class": "C", "Set aside, or put back": "X",
   },
+  Questions: { Answer: "1–4", "Another name": "M", Skip: "→", Enlarge: "E" },
   "Large view": {
     "Previous or next": "← →", Zoom: "- + 0", Pan: "Shift+arrows", Parts: "P", "Compare with a neighbour": "1–6",
   },

@@ -60,7 +60,7 @@ async function render() {
   if (!facts || row !== current()) return;
   const words = { [ACCEPTED]: "✓ Accepted", [ASIDE]: "Set aside" };
   setText($("#viewer-facts"), words[store.statusOf[row]] ?? `Undecided, ${Math.round(facts.certainty)}% certain`);
-  setText($("#viewer-file"), `${facts.path} · ${timeText(facts.time)}`);
+  setText($("#viewer-file"), `${facts.path}\n${timeText(facts.time)}`);
   setText($("#neighbours-hint"), facts.neighbours.length ? "Click one to compare." : "No image is labelled yet.");
   const neighbours = facts.neighbours.map((id, index) => ({ id, index }));
   reconcile($("#neighbours"), neighbours, neighbourButton, (button, { id, index }) => {
