@@ -74,16 +74,19 @@ class Pictures:
     def original(self, row: int) -> bytes:
         return _as_jpeg(self.open(row, _LARGEST), _LARGEST, quality=96)
 
-    def times(self, rows: np.ndarray) -> np.ndarray:
+    def time(self, row: int) -> float:
         """By the camera's clock, in seconds from 1970. NaN for an image without a file."""
+        return _taken_at(self._file(row)) if self._has_files else np.nan
+
+    def times(self, rows: np.ndarray) -> np.ndarray:
+        """`time` of each row, which is read once."""
         collection = self._collection
         with self._reading_times:
             times = collection.remembered("times", lambda: np.full(len(collection), np.nan))
             unread = rows[np.isnan(times[rows])]
-            if len(unread) and self._has_files:
-                reads_heic()
+            if len(unread):
                 with ThreadPoolExecutor(4) as pool:
-                    times[unread] = list(pool.map(_taken_at, map(self._file, unread.tolist())))
+                    times[unread] = list(pool.map(self.time, unread.tolist()))
                 collection.remember("times", times)
         return times[rows]
 
@@ -136,6 +139,7 @@ def _taken_at(file: Path) -> float:
 
 
 def _exif_time(file: Path) -> datetime | None:
+    reads_heic()
     # Decoders raise many kinds, and a camera whose clock was never set writes zeros.
     with suppress(Exception), Image.open(file) as image:
         tags = image.getexif()

@@ -128,7 +128,7 @@ def image_routes(review: Review, pictures: Pictures) -> Blueprint:
 
     @routes.get("/facts")
     def facts(row: int) -> dict[str, Any]:
-        (time,) = pictures.times(np.array([row])).tolist()
+        time = pictures.time(row)
         with review.lock:
             return {**image_state(review, row), "time": None if np.isnan(time) else time}
 

@@ -94,8 +94,8 @@ class Journal:
         if header.get("results") != self._header["results"]:
             raise PartCoError(
                 f"The decisions in {self.path} are about other results than the run has now, as "
-                "after resuming it. Move that file away to start afresh. The run's labels.csv "
-                "still has their labels."
+                "after resuming it. To start afresh, move that file's folder away. The run's "
+                "labels.csv still has their labels."
             )
 
 

@@ -237,6 +237,18 @@ def test_counts_follow_an_edit_focus_stays_and_the_next_click_counts(page):
     expect(page.locator("#gallery-title")).to_have_text("hare")
 
 
+def test_a_click_while_a_decision_is_being_saved_counts(page, review):
+    open_class(page, "fox", 8)
+    tile(page, "0_4").click()
+    with review.lock:
+        press(page, "a")
+        expect(page.locator("#saved")).to_have_text("Saving…")
+        tile(page, "0_5").click()
+    expect(tile(page, "0_4")).to_contain_text("accepted")
+    expect(page.locator("#saved")).to_have_text("Saved")
+    expect(tile(page, "0_5")).to_have_attribute("aria-selected", "true")
+
+
 def test_two_tabs_show_each_others_work_and_a_stale_one_is_told(page, window, review):
     other = opened(window, page.url)
     for tab, name in ((page, "new_005"), (other, "new_003")):

@@ -95,8 +95,11 @@ def test_decisions_are_not_applied_to_other_results(review, run, capsys):
     with pytest.raises(SystemExit):
         partco("export", run, "--out", "out")
     assert "other results" in capsys.readouterr().err
-    (run / JOURNAL).unlink()
-    assert "new_005" not in reopened(review).sorting.image_names()
+    (run / "review").rename("earlier")
+    labels = (run / "labels.csv").read_bytes()
+    with Review(run) as afresh:
+        accept(afresh, "0_5")
+    assert (run / "labels-kept-1.csv").read_bytes() == labels
 
 
 def test_a_stale_tab_cannot_decide(review, client):

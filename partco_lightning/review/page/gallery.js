@@ -17,7 +17,7 @@ const DOUBTFUL_BELOW = 55;
 const selection = new Selection();
 const tileWidth = innerWidth < 760 ? 125 : 190;
 const grid = new Grid($("#grid"), { tileWidth, paint, onKey, onClick, onDoubleClick });
-const tools = new ImageTools($("#selection-bar .image-tools"), targets, selectNone);
+const tools = new ImageTools($("#selection-bar .image-tools"), targets, afterDeciding);
 let view, ordering;
 
 export const gallery = { element: $("#gallery"), open, render, focus: () => grid.element.focus() };
@@ -128,6 +128,12 @@ function onKey(event, hasMoved) {
   else if (event.key === " ") selection.toggle(grid.current);
   else selection.noteCursor(grid.current);
   renderSelection();
+}
+
+// What was selected while the decision was being saved stays selected.
+function afterDeciding(rows) {
+  const decided = new Set(rows);
+  if ([...selection.rows].every((row) => decided.has(row))) selectNone();
 }
 
 function selectNone() {

@@ -6,12 +6,15 @@ import { UNDECIDED, attempt, onChange, store } from "./store.js";
 const SETTLE_MILLISECONDS = 600; // so that several presses of an arrow make one change
 const slider = $("#grain input");
 let settling = null;
+let secondsPerPair = 2e-6; // of an image and a class: a guess, until Learn has run here
 
 // Tells whether any image moved.
 async function learn(classes) {
   const before = store.revision;
   const title = `Sorting ${images(store.totals[UNDECIDED])} again`;
-  const isSaved = await whileBusy(title, () => attempt("learn", { classes }));
+  const [pairs, start] = [store.classOf.length * classes, Date.now()];
+  const isSaved = await whileBusy(title, () => attempt("learn", { classes }), secondsPerPair * pairs);
+  if (isSaved) secondsPerPair = (Date.now() - start) / 1000 / pairs;
   render();
   return isSaved && store.revision > before;
 }

@@ -35,10 +35,10 @@ export function showSaved(state) {
 }
 
 // Keeps the person from deciding during `work`, and shows how long that has taken.
-export async function whileBusy(title, work) {
+export async function whileBusy(title, work, expectedSeconds = 0) {
   const dialog = $("#busy");
   const start = Date.now();
-  const showTime = () => setText($("p", dialog), `${Math.round((Date.now() - start) / 1000)} s`);
+  const showTime = () => showProgress(dialog, (Date.now() - start) / 1000, expectedSeconds);
   const clock = setInterval(showTime, 250);
   $("h2", dialog).textContent = title;
   showTime();
@@ -50,4 +50,11 @@ export async function whileBusy(title, work) {
     clearInterval(clock);
     dialog.close();
   }
+}
+
+function showProgress(dialog, seconds, expected) {
+  const isForeseen = expected > 3 && seconds < expected;
+  if (isForeseen) $("progress", dialog).value = seconds / expected;
+  else $("progress", dialog).removeAttribute("value");
+  setText($("p", dialog), `${Math.round(seconds)} s${isForeseen ? ` of about ${Math.round(expected)}` : ""}`);
 }
