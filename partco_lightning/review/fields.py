@@ -18,7 +18,7 @@ def field(name: str, kind: type, default: Any = None) -> Any:
     if not isinstance(body, dict):
         raise PartCoError("The request must be a JSON object.")
     value = body.get(name, default)
-    if type(value) is not kind or (kind is int and abs(value) > _LARGEST):
+    if type(value) is not kind or (isinstance(value, int) and abs(value) > _LARGEST):
         raise PartCoError(f"The request's {name} must be {_KINDS[kind]}.")
     return value
 

@@ -57,7 +57,7 @@ def make_app(review: Review, token: str) -> Flask:
     app.register_error_handler(PartCoError, _refusal)
     app.register_error_handler(HTTPException, _http_error)
     app.after_request(_uncached_by_default)
-    app.wsgi_app = Guard(app.wsgi_app, token)  # type: ignore[method-assign, assignment]
+    app.wsgi_app = Guard(app.wsgi_app, token)  # type: ignore[method-assign]
     return app
 
 

@@ -340,6 +340,21 @@ def test_certainty_differs_where_the_runs_confidence_does_not(page, review):
     expect(tile(page, "0_4")).to_contain_text(re.compile(r"^9\d%$"))
 
 
+def test_a_question_takes_a_new_name_and_comes_back_after_an_undo(page, review):
+    first = review.questions(10)[0]
+    progress = page.locator("#question-progress")
+    press(page, "q")
+    expect(progress).to_contain_text("Question 1 of")
+    press(page, "m")
+    enter(page, "lynx")
+    expect(progress).to_contain_text("Question 2 of")
+    assert review.sorting.labels()[first] == "lynx"
+    press(page, "ArrowRight")
+    expect(progress).to_contain_text("Question 3 of")
+    press(page, "z")
+    expect(page.locator("#asked img")).to_have_attribute("src", f"images/{first}/original")
+
+
 def test_the_slider_makes_fewer_classes(page):
     page.focus("#grain input")
     press(page, "ArrowLeft", "ArrowLeft")

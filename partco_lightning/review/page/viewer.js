@@ -43,6 +43,7 @@ function goTo(wanted) {
   original.style.opacity = 0.3; // the last image stays until this one has come
   original.src = `images/${current()}/original`;
   $("#neighbours").replaceChildren();
+  if (!dialog.contains(document.activeElement)) dialog.focus(); // it was on a neighbour
   setText($("#viewer-place"), `${figures(place + 1)} of ${figures(rows.length)}`);
   render();
 }
