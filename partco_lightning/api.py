@@ -21,8 +21,10 @@ from partco_lightning.runs import settings
 from partco_lightning.runs.folder import choose_folder, claimed, folder_to_discover_in, keep_outside
 from partco_lightning.runs.forecast import print_forecast
 from partco_lightning.runs.job import Job
+from partco_lightning.runs.previous import PreviousRun
 from partco_lightning.runs.quiet import quiet_lightning
 from partco_lightning.runs.settings import Config
+from partco_lightning.runtime import say
 from partco_lightning.sweeps.plan import Flags
 from partco_lightning.sweeps.request import EVERY_ROW, make_plan
 from partco_lightning.sweeps.running import run_sweep
@@ -44,6 +46,8 @@ def discover(
     class_depth: int = 1,
     label_column: str = "label",
     device: str | torch.device | None = None,
+    boxes: str | Path | None = None,
+    previous: str | Path | None = None,
 ) -> Path:
     """Sort the unlabelled photographs into known and new classes. Returns the results' folder.
 
@@ -54,30 +58,39 @@ def discover(
         out: Folder for the results. By default a new one in `runs/`.
         labels: A CSV with the columns path and label, which overrides the folders.
         num_classes: Known and new classes together. By default it is estimated.
-        epochs: 0 gives a first answer without training. By default 20.
+        epochs: 0 gives a first answer without training. By default 20, or 0 with `previous`.
         backbone: By default DINOv2: the base model on a GPU, the small one on a CPU.
         cache_dir: Where tokens and part maps go. By default the user's cache folder.
         seed: Seeds the training and the clustering.
         class_depth: How deep the classes' folders lie, such as 2 for site/species.
         label_column: The column of `labels` that holds them.
         device: Such as `cpu` or `cuda:1`. By default a GPU, if there is one.
+        boxes: A detector's boxes, in MegaDetector's JSON. Each image is then sorted by its surest.
+        previous: An earlier run on this collection. Its model serves again, and its classes keep
+            their names.
     """
-    epochs = require_integer("epochs", 20 if epochs is None else epochs, 0, 100_000)
+    usual_epochs = 20 if previous is None else 0
+    epochs = require_integer("epochs", usual_epochs if epochs is None else epochs, 0, 100_000)
     seed = require_integer("seed", seed, 0, settings.MOST_SEED)
     count: Any = "auto"
     if num_classes not in (None, "auto"):
         count = require_integer("num_classes", num_classes, 1)
-    recipe = yaml.safe_load((CONFIGS / "tuned.yaml").read_text())
+    recipe = yaml.safe_load((CONFIGS / "discover.yaml").read_text())
     processor = Processor.choose(device)
-    size = "base" if processor.device.type == "cuda" else "small"
-    backbone = str(backbone or f"facebook/dinov2-{size}")
-    host = Tuned(**recipe["model"]["init_args"], backbone=backbone, num_classes=count)
+    earlier = None if previous is None else PreviousRun(previous)
+    model = _model_settings(backbone, earlier, processor)
+    host = Tuned(**recipe["model"]["init_args"], **model, num_classes=count)
+    if labels is None and earlier is not None and (sheet := earlier.labels_file()):
+        labels, label_column = sheet
+        say(f"The labels of {labels} apply too.")
     keep_outside(Path(photos), out, None)
-    given = _texts(dataset="folder", root=photos, labels=labels, cache_dir=cache_dir)
+    given = _texts(dataset="folder", root=photos, labels=labels, cache_dir=cache_dir, boxes=boxes)
+    given |= recipe["data"]
     given |= {"class_depth": require_integer("class_depth", class_depth, 1)}
     given |= {"label_column": str(label_column)}
     data = GCDDataModule(**given)
     data.batch_size = _batch_size(data.table(), count)
+    data.detections()  # a faulty file is refused before any folder is made
     config = _complete(
         seed,
         settings.model_section(host),
@@ -89,8 +102,11 @@ def discover(
     folder, checkpoint = folder_to_discover_in(out, config)
     with claimed(folder), quiet_lightning():
         seed_everything(seed, workers=True, verbose=False)
+        host.use(data, processor, trains=epochs > 0)
+        if earlier is not None:
+            earlier.lend_to(host, data.table(), keeps_classes=epochs == 0 and count == "auto")
         print_forecast(host, data, processor, epochs)
-        job = Job(host, data, config, folder, checkpoint)
+        job = Job(host, data, config, folder, checkpoint, previous=earlier)
         if epochs == 0:
             job.answer_untrained(processor)
         else:
@@ -104,6 +120,7 @@ def predict(
     out: str | Path | None = None,
     *,
     cache_dir: str | Path | None = None,
+    boxes: str | Path | None = None,
 ) -> Path:
     """Sort every image below `photos` into a trained run's classes. Returns the results' folder.
 
@@ -112,13 +129,14 @@ def predict(
         photos: The folder to sort. Its sub-folders mean nothing here.
         out: Folder for the results. By default a new one beside the checkpoint.
         cache_dir: Where tokens may be found. By default the run's.
+        boxes: A detector's boxes for these images, if the run had such.
     """
     path = checkpoint_file(ckpt_path)
     checkpoint, _ = read_checkpoint(path)
     saved, host = settings.saved_settings(checkpoint), settings.saved_host(checkpoint)
     processor = Processor.choose()
-    given = _texts(dataset="folder", root=photos, labels=None, cache_dir=cache_dir)
-    saved["data"].pop("labels", None)
+    given = _texts(dataset="folder", root=photos, cache_dir=cache_dir, boxes=boxes)
+    saved["data"] = settings.for_other_images(saved["data"], photos)
     config = _complete(
         saved["seed_everything"],
         settings.model_section(host),
@@ -180,6 +198,20 @@ def sweep(
         only=[only] if isinstance(only, str) else only,
     )
     return run_sweep(plan, out, jobs)
+
+
+def _model_settings(
+    backbone: str | Path | None, earlier: PreviousRun | None, processor: Processor
+) -> Config:
+    if earlier is None:
+        size = "base" if processor.device.type == "cuda" else "small"
+        return {"backbone": str(backbone or f"facebook/dinov2-{size}")}
+    if backbone is not None and Path(backbone).absolute() != Path(earlier.backbone).absolute():
+        raise SettingError(
+            "backbone",
+            f"is {backbone}, but the previous run's is {earlier.backbone}. Leave it out.",
+        )
+    return {"backbone": earlier.backbone, "init_from": str(earlier.checkpoint_file)}
 
 
 def _by_row(given: Any) -> Mapping[Any, Any]:

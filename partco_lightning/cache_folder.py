@@ -10,7 +10,7 @@ import platformdirs
 
 from partco_lightning.errors import PartCoError, require_range
 
-_KINDS = ("tokens", "features", "maps", "labellers", "boxes", "images")
+_KINDS = ("tokens", "features", "maps", "labellers", "boxes", "sketches", "images")
 _OURS = re.compile(r"[0-9a-f]{20}(-\w+|\.json|\.safetensors)?")
 _DAY = 24 * 3600
 

@@ -135,6 +135,10 @@ class Backbone(nn.Module):
         """A copy of the trainable blocks as they are now."""
         return copy.deepcopy(nn.ModuleList(self.vit.blocks[self.cut :])).requires_grad_(False)
 
+    def thaw(self, frozen: nn.Module) -> None:
+        """Put the weights of a copy from `freeze` back."""
+        nn.ModuleList(self.vit.blocks[self.cut :]).load_state_dict(frozen.state_dict())
+
     def dense(self, pixels: Tensor) -> Tensor:
         """Every final patch token, of pixels or of cached tokens."""
         return self.patches_after(self.vit.blocks[self.cut :], *self._entering(pixels))

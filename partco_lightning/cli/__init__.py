@@ -156,6 +156,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="seeds the training and the clustering")
     add("--class-depth", type=int, default=1, help="2 if the classes lie in folders of sites")
     add("--label-column", default="label", help="the column of --labels that holds them")
+    add("--boxes", metavar="FILE", help="a detector's boxes, in MegaDetector's JSON")
+    add("--previous", metavar="RUN", help="an earlier run, whose classes keep their names")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     return parser
 

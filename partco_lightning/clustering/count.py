@@ -29,11 +29,13 @@ Estimator = Literal["auto", "gcd", "cipr", "silhouette", "tree"]
 MAX_POINTS = 20_000
 FEWEST_KNOWN = {"gcd": 2, "cipr": 10, "silhouette": 0, "tree": 0}
 _MOST_FOR_THE_TREE = 10_000
-_MOST_NEIGHBOURS = 8
+_MOST_NEIGHBOURS = 9
+_POINTS_PER_NEIGHBOUR, _RARE_POINTS_PER_NEIGHBOUR = 6, 16
 # The silhouette alone can peak at a few broad kinds, and again at handfuls of images.
-_MODULARITY, _MODULARITY_UNLABELLED = 0.35, 0.7
-_NEAR_BEST, _PLAUSIBLE = 0.005, 0.04
+_MODULARITY, _MODULARITY_UNLABELLED = 0.15, 0.7
+_NEAR_BEST, _PLAUSIBLE = 0.007, 0.06
 _ALWAYS_TRIED = 40
+_FEW_UNLABELLED = 0.25  # below which the labelled images would drown a new class in the score
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,12 @@ class Estimate:
         top = self.scores.get(self.num_classes, math.inf)
         near = [k for k, score in self.scores.items() if score >= top - _PLAUSIBLE * abs(top)]
         return min([self.num_classes, *near]), max([self.num_classes, *near])
+
+    @property
+    def summary(self) -> str:
+        fewest, most = self.plausible
+        doubt = f" From {fewest} to {most} are plausible." if fewest < most else ""
+        return f"Estimated {self.num_classes} classes ({self.estimator}).{doubt}"
 
 
 @torch.no_grad()
@@ -164,8 +172,12 @@ def _by_tree(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
     fewest = min(max(known, 2), most)
     points = Whitening(points.shape[1], 2 * known).fit(points, labels, by_neighbours=True)(points)
     tree = MergeTree(points, labels, most)
-    neighbours = nearest_others(points, min(max(len(points) // 6, 1), _MOST_NEIGHBOURS))
-    silhouette = Silhouette(smoothed(points, neighbours), torch.ones_like(labels, dtype=torch.bool))
+    points_for_each = _POINTS_PER_NEIGHBOUR if crowd is None else _RARE_POINTS_PER_NEIGHBOUR
+    reach = min(max(len(points) // points_for_each, 1), _MOST_NEIGHBOURS)
+    neighbours = nearest_others(points, reach)
+    has_few_to_sort = unlabelled < _FEW_UNLABELLED * len(points)
+    scored = labels < 0 if has_few_to_sort else torch.ones_like(labels, dtype=torch.bool)
+    silhouette = Silhouette(smoothed(points, neighbours), scored)
     weight = _MODULARITY if known else _MODULARITY_UNLABELLED
     scores: dict[int, float] = {}
     for k in progress(_ladder(fewest, most, 1.05), "Estimating K"):

@@ -21,7 +21,7 @@ _MOST_INTRUDERS = 0.1
 _LEAST_LIKENESS = 0.25  # of the labelled images' to each other
 _SPREADS = 6
 _MOST_AUC, _SIGNIFICANCE = 0.68, 0.01
-_COMPANY = 0.3  # of the way from a stranger's likeness to a fellow's
+_COMPANY = 0.15  # of the way from a stranger's likeness to a fellow's
 _STAND_INS = 10
 
 _MOST_WITH_LONERS = 40  # unlabelled images
@@ -75,7 +75,8 @@ def _usual(points: Tensor, labels: Tensor) -> float:
     """The likeness of two images of one class."""
     with_fellows = (torch.bincount(labels[labels >= 0]) > 1).nonzero()[:, 0]
     own = [_likeness_to(points, labels == label)[labels == label] for label in with_fellows]
-    return float(torch.cat(own).median()) if own else _USUAL_LIKENESS
+    is_enough = sum(map(len, own)) >= _FEWEST_LABELLED
+    return float(torch.cat(own).median()) if is_enough else _USUAL_LIKENESS
 
 
 def _likeness_to(points: Tensor, chosen: Tensor) -> Tensor:

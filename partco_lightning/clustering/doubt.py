@@ -49,7 +49,7 @@ class Rivals:
         return rivals
 
     def confidence(self, points: Tensor, centres: Tensor) -> Tensor:
-        """High where one centre is much the nearest, and the rivals leave the point with its class."""
+        """High where one centre is much the nearest, and the rivals keep a class together."""
         points, centres = points.cpu().float(), centres.cpu().float()
         with full_precision(points):
             clusters = nearest(points, centres)[1]

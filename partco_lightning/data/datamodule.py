@@ -16,6 +16,7 @@ from partco_lightning.backbones.statistics import Normalisation, normalisation_o
 from partco_lightning.data.batches import TwoViews
 from partco_lightning.data.png_maps import png_names, read_png_maps
 from partco_lightning.data.sampler import FirstView, HalfLabelledBatches, training_views
+from partco_lightning.datasets.detections import read_detections
 from partco_lightning.datasets.first_release import as_first_released
 from partco_lightning.datasets.folder import FolderRule
 from partco_lightning.datasets.load import DATASETS, Split, load_table, with_holdout
@@ -27,7 +28,7 @@ from partco_lightning.features.feed import ImageFeed
 from partco_lightning.features.part_maps import DenseFeatures
 from partco_lightning.features.part_source import PartSource
 from partco_lightning.features.pixels import PixelReader
-from partco_lightning.features.views import CENTRE, WHOLE, Renderer, View
+from partco_lightning.features.views import CENTRE, WHOLE, Box, Renderer, View
 from partco_lightning.features.zoom import Zoom, ZoomRule
 from partco_lightning.hardware import Processor, default_workers
 from partco_lightning.parts.options import PartRequest
@@ -86,11 +87,15 @@ class GCDDataModule(LightningDataModule):
             the smallest.
         zoom: `object` adds a square around each image's object to the training views, and sorts
             by it instead of the centre crop. `centre` is its control: a centred square of the
-            same mean size.
+            same mean size. `both` trains like `object`, and sorts by the object together with the
+            whole frame. It also counts a burst as one image, and adds hues if the labels favour it.
         part_image_size: Label the parts in images of this side, such as 448, and then reduce the
             maps to the model's grid.
         class_depth: For `folder`, how deep the classes' folders lie, such as 2 for site/species.
         label_column: For `folder`, the column of `labels` that holds them.
+        boxes: With a zoom, a detector's boxes in MegaDetector's JSON, to use instead of ours.
+        spare_labels: The share of each class's labels that training does without. If the trained
+            model tells those images' classes worse than before, `Tuned` undoes its training.
     """
 
     def __init__(
@@ -123,6 +128,8 @@ class GCDDataModule(LightningDataModule):
         part_image_size: int | None = None,
         class_depth: int = 1,
         label_column: str = "label",
+        boxes: str | Path | None = None,
+        spare_labels: float = 0.0,
     ) -> None:
         super().__init__()
         require_choice("dataset", dataset, DATASETS)
@@ -133,6 +140,9 @@ class GCDDataModule(LightningDataModule):
         require_range("cached_views", cached_views, 0, 1000)
         require_range("holdout", holdout or 0, 0)
         require_range("image_size", image_size, 16, 4096)
+        require_range("spare_labels", spare_labels, 0, 0.5)
+        if boxes is not None and zoom not in ("object", "both"):
+            raise SettingError("boxes", "needs a model with the zoom `object` or `both`.")
         if part_image_size is not None:
             require_range("part_image_size", part_image_size, image_size, 2048)
         other_parts = [given for given in (part_maps, part_backbone, part_features) if given]
@@ -147,8 +157,11 @@ class GCDDataModule(LightningDataModule):
         self.cached_views, self.cache_budget_gb = cached_views, cache_budget_gb
         self.tokens_on_device = tokens_on_device
         self.first_view, self.image_size, self.holdout = first_view, image_size, holdout
-        self.zoom = zoom
+        self.zoom, self.spare_labels = zoom, spare_labels
+        self._boxes_file = _path(boxes)
+        self._detections: dict[Split, dict[int, Box | None]] = {}
         self.parts: PartMaps | None = None
+        self.earlier_rows: list[int] | None = None  # in which an earlier run found its parts
         self._rule = SplitRule(old_classes, num_old_classes, labelled_share, split_seed, imbalance)
         self._folders = FolderRule(class_depth, label_column)
         self._labels_file, self._png_folder = _path(labels), _path(part_maps)
@@ -210,7 +223,8 @@ class GCDDataModule(LightningDataModule):
         answer_view = self.answer_view()
         zooms = answer_view != CENTRE
         size = self.batch_size
-        plans = HalfLabelledBatches(feed.table, size, self.first_view, crops, seed, zooms)
+        table = self.table_for_training()
+        plans = HalfLabelledBatches(table, size, self.first_view, crops, seed, zooms)
         if self.trainer is not None:
             plans.resume(*_position(self.trainer))
         views = training_views(self.first_view, crops) if self._trains else []
@@ -219,7 +233,7 @@ class GCDDataModule(LightningDataModule):
         if self._trains and self.tokens_on_device:
             feed.hold_on_device(self.views)
         maps = self.parts.maps if self.parts and self.first_view == "whole" else None
-        batches = TwoViews(feed.reader(views), feed.table.labels, maps, answer_view)
+        batches = TwoViews(feed.reader(views), table.labels, maps, answer_view)
         return feed.loader(batches, plans)
 
     def val_dataloader(self) -> DataLoader[Any]:
@@ -242,6 +256,19 @@ class GCDDataModule(LightningDataModule):
             table = load_table(self.dataset, split, *files, self._rule, self._folders)
             self._tables[split] = with_holdout(table, split, self.holdout)
         return self._tables[split]
+
+    def table_for_training(self) -> Table:
+        """The training images, without the spare labels."""
+        return self.table().sparing(self.spare_labels)
+
+    def detections(self, split: Split = "train") -> dict[int, Box | None]:
+        """The box of each row that the detector looked at, or None where it saw nothing."""
+        if self._boxes_file is None:
+            return {}
+        if split not in self._detections:
+            root, paths = self.root or Path(), list(self.table(split).paths)
+            self._detections[split] = read_detections(self._boxes_file, root, paths)
+        return self._detections[split]
 
     def table_as_first_released(self) -> Table | None:
         """What that release made of a folder."""
@@ -267,7 +294,8 @@ class GCDDataModule(LightningDataModule):
             return CENTRE
         feed = self.feed(split)
         if split not in self._zoomed or self._zoomed[split][0] is not rule:
-            self._zoomed[split] = rule, rule.view(feed, model.backbone, self.cache_dir / "boxes")
+            folder, detections = self.cache_dir / "boxes", self.detections(split)
+            self._zoomed[split] = rule, rule.view(feed, model.backbone, folder, detections)
         return self._zoomed[split][1]
 
     def build_parts(self, request: PartRequest) -> PartMaps:
@@ -278,14 +306,14 @@ class GCDDataModule(LightningDataModule):
         if self._png_folder is not None:
             names = png_names(self.dataset, table, request.order)
             return read_png_maps(self._png_folder, names, features.grid())
-        return self._part_source.maps(features, request.settings, self.cache_dir)
+        return self._part_source.maps(features, request.settings, self.cache_dir, self.earlier_rows)
 
     @property
     def views(self) -> list[View]:
         """The views that the present stage caches."""
-        return [*self._views_trained_on(), self.answer_view()]
+        return [*self.views_trained_on(), self.answer_view()]
 
-    def _views_trained_on(self) -> list[View]:
+    def views_trained_on(self) -> list[View]:
         return training_views(self.first_view, self.cached_views) if self._trains else []
 
     def _new_feed(self, split: Split) -> ImageFeed:
@@ -314,11 +342,11 @@ class GCDDataModule(LightningDataModule):
         if not (isinstance(backbone, Backbone) and takes_tokens and self.cached_views):
             return
         feed, folder = self._feeds[split], self.cache_dir / "tokens"
-        if not self._may_cache:
+        if not self._may_cache and self.zoom != "both":  # which would compute each frame twice
             feed.try_cache(folder, backbone, [self.answer_view(split)], None)
             return
         # A zoomed view takes the centre crop's place, and its boxes come from the whole images.
-        views = [*self._views_trained_on(), CENTRE]
+        views = [*self.views_trained_on(), CENTRE]
         if self.zoom != "none" and WHOLE not in views:
             views.append(WHOLE)
         feed.try_cache(folder, backbone, views, self.cache_budget_gb)

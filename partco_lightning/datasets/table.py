@@ -96,6 +96,15 @@ class Table:
         known = names[: np.count_nonzero(~hidden)]
         return replace(self, labels=labels, truth=truth, known=known, true_names=names)
 
+    def sparing(self, share: float) -> "Table":
+        """The table with that share of each class's labels hidden. A class keeps three."""
+        labels, order = self.labels.copy(), self.by_content()
+        for label in range(len(self.known) if share else 0):
+            rows = order[self.labels[order] == label]
+            spared = min(round(share * len(rows)), max(len(rows) - 3, 0))
+            labels[rows[:spared]] = -1
+        return replace(self, labels=labels)
+
     def known_when_held_out(self, seed: int) -> list[str]:
         """The classes that keep labels in `held_out`."""
         hidden = self._hidden_classes(np.random.default_rng(seed))

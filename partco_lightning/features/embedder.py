@@ -1,7 +1,7 @@
 """Images in, features out, cached."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -20,8 +20,10 @@ from partco_lightning.datasets.table import Table
 from partco_lightning.errors import PartCoError, require_choice, require_range
 from partco_lightning.features.feed import ImageFeed
 from partco_lightning.features.pixels import PixelReader
+from partco_lightning.features.portrait import Portrait, both_views
+from partco_lightning.features.sketches import HUES, hues_of
 from partco_lightning.features.store import SHARD_IMAGES, Store
-from partco_lightning.features.views import CENTRE, Boxes, Renderer, View
+from partco_lightning.features.views import CENTRE, WHOLE, Boxes, Renderer, View
 from partco_lightning.features.zoom import ZoomRule
 from partco_lightning.files import fingerprint
 from partco_lightning.hardware import Processor
@@ -29,13 +31,18 @@ from partco_lightning.runtime import evaluating
 
 
 class ImageModel(NamedTuple):
-    """`module` maps pixels to features. `identity` is what its weights do not tell of it."""
+    """`module` maps pixels to features. `identity` is what its weights do not tell of it.
+
+    A run may join those to a `portrait`, and then maps them `to_its_space`.
+    """
 
     module: nn.Module
     backbone: Backbone
     image_size: int
     identity: Any
     zoom_rule: ZoomRule | None = None
+    portrait: Portrait | None = None
+    to_its_space: Callable[[Tensor], Tensor] = F.normalize
 
 
 class BackboneEmbedder:
@@ -65,14 +72,13 @@ class BackboneEmbedder:
             require_range("image_size", image_size, 16, 4096)
         self._view, self._processor = View(view), Processor.choose(device, precision)
         self._cache_dir = Path(cache_dir or platformdirs.user_cache_path("partco")).expanduser()
-        self._module, backbone, usual_size, identity, self._zoom_rule = self._load(str(source))
-        self._backbone = backbone
-        size = image_size or usual_size
+        self._model = model = self._load(str(source))
+        backbone, size = model.backbone, image_size or model.image_size
         backbone.grid(size, size)
         self._renderer = Renderer(size, backbone.mean, backbone.std)
-        settings = (identity, asdict(self._renderer), precision)
-        self._name = fingerprint(settings, tensors=self._module.state_dict())
-        self._module.to(self._processor.device)
+        settings = (model.identity, asdict(self._renderer), precision)
+        self._name = fingerprint(settings, tensors=model.module.state_dict())
+        model.module.to(self._processor.device)
 
     def __call__(self, images: Iterable[Any], boxes: Any = None) -> np.ndarray:
         """Features in float32, (images, dim), in the order given.
@@ -85,19 +91,30 @@ class BackboneEmbedder:
         table = self._checked(images)
         view = self._view if boxes is None else View("box", boxes=Boxes(boxes, len(table)))
         pixels = PixelReader(table, self._renderer)
+        model = self._model
         if not len(table):
             size = self._renderer.size
-            return self._embed(torch.zeros(1, size, size, 3, dtype=torch.uint8))[:0].cpu().numpy()
+            blank = self._embed(torch.zeros(1, size, size, 3, dtype=torch.uint8))
+            return self._finished(blank, torch.zeros(1, HUES))[:0].cpu().numpy()
 
-        if view == CENTRE and self._zoom_rule is not None:
+        with_whole = view == CENTRE and model.portrait is not None
+        if view == CENTRE and model.zoom_rule is not None:
             feed = ImageFeed(pixels, self._processor, SHARD_IMAGES, workers=0)
-            view = self._zoom_rule.view(feed, self._backbone, self._cache_dir / "boxes")
+            view = model.zoom_rule.view(feed, model.backbone, self._cache_dir / "boxes")
+        hues = torch.zeros(len(table), 0)
+        if model.portrait is not None and model.portrait.with_hues:
+            hues = hues_of(pixels, view, self._cache_dir / "sketches")
 
         def compute(rows: list[int]) -> Tensor:
-            return self._embed(pixels.pictures(rows, [view] * len(rows))[0])
+            features = self._embed(pixels.pictures(rows, [view] * len(rows))[0])
+            if with_whole:
+                whole = self._embed(pixels.pictures(rows, [WHOLE] * len(rows))[0])
+                features = both_views(features, whole)
+            return self._finished(features, hues[rows])
 
         keys = view.store_keys(table.keys)
-        store = Store(self._cache_dir / "features" / f"{self._name}-{view}")
+        kind = "both" if with_whole else view
+        store = Store(self._cache_dir / "features" / f"{self._name}-{kind}")
         store.fill(keys, compute, "Features", pixels.lost)
         if pixels.lost:
             path = table.paths[min(pixels.lost)]
@@ -110,9 +127,15 @@ class BackboneEmbedder:
 
     def _embed(self, pictures: Tensor) -> Tensor:
         pixels = self._renderer.normalise(pictures.to(self._processor.device))
-        with evaluating(self._module), self._processor.autocast():
-            features = self._module(pixels)
-        return F.normalize(features.float(), dim=1)
+        with evaluating(self._model.module), self._processor.autocast():
+            return self._model.module(pixels).float()
+
+    def _finished(self, features: Tensor, hues: Tensor) -> Tensor:
+        portrait = self._model.portrait
+        if portrait is not None and portrait.with_hues:
+            features = portrait.joined(F.normalize(features, dim=1), hues)
+        with evaluating(self._model.module):
+            return self._model.to_its_space(features)
 
     def _checked(self, images: Iterable[Any]) -> Table:
         if isinstance(images, str | os.PathLike | Image.Image):

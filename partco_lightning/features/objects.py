@@ -80,8 +80,14 @@ def square_around(mask: np.ndarray, aspect: float) -> Box:
     rows, columns = np.nonzero(np.isin(blobs, large))
     top, bottom = rows.min() / mask.shape[0], (rows.max() + 1) / mask.shape[0]
     left, right = columns.min() / mask.shape[1], (columns.max() + 1) / mask.shape[1]
+    return square_over((left, top, right, bottom), aspect)
+
+
+def square_over(box: Box, aspect: float, least_side: float = _LEAST_SIDE) -> Box:
+    """A square with a margin around `box`. `least_side` is a share of the image's short side."""
+    left, top, right, bottom = box
     longer_side = max((right - left) * aspect, bottom - top) / min(aspect, 1)
-    side = max(_MARGIN * longer_side, _LEAST_SIDE)
+    side = max(_MARGIN * longer_side, least_side)
     return square_at((left + right) / 2, (top + bottom) / 2, side, aspect)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -123,11 +124,18 @@ class DenseFeatures:
 
 
 def build_part_maps(
-    features: DenseFeatures, grid: tuple[int, int], settings: LabellerSettings, folder: Path
+    features: DenseFeatures,
+    grid: tuple[int, int],
+    settings: LabellerSettings,
+    folder: Path,
+    among: list[int] | None = None,
 ) -> PartMaps:
-    """Fit the labeller and label every image, unless an earlier run or another rank has."""
+    """Fit the labeller and label every image, unless an earlier run or another rank has.
+
+    The labeller's sample is drawn from the rows `among`, by default from all.
+    """
     keys = features.pixels.table.keys
-    name, labeller = _labeller(features, grid, settings, folder / "labellers")
+    name, labeller = _labeller(features, grid, settings, folder / "labellers", among)
 
     def label(rows: list[int]) -> Tensor:
         return features.on_grid(rows, grid, lambda tokens: labeller.to(tokens.device)(tokens))
@@ -140,11 +148,16 @@ def build_part_maps(
 
 
 def _labeller(
-    features: DenseFeatures, grid: tuple[int, int], settings: LabellerSettings, folder: Path
+    features: DenseFeatures,
+    grid: tuple[int, int],
+    settings: LabellerSettings,
+    folder: Path,
+    among: list[int] | None,
 ) -> tuple[str, Labeller]:
     """With the name that it is stored under."""
     table = features.pixels.table
     order = table.by_content()
+    order = order if among is None else order[np.isin(order, among)]
     chosen = choose_sample(torch.from_numpy(table.labels[order]))
     sample = order[chosen.tolist()].tolist()
     sample_keys = [table.keys[row] for row in sample]

@@ -21,7 +21,13 @@ class PartSource:
     function: PatchFunction | None = None
     image_size: int | None = None
 
-    def maps(self, own: DenseFeatures, settings: LabellerSettings, folder: Path) -> PartMaps:
+    def maps(
+        self,
+        own: DenseFeatures,
+        settings: LabellerSettings,
+        folder: Path,
+        among: list[int] | None = None,
+    ) -> PartMaps:
         """Maps on the grid of `own`, the model's features."""
         grid, size = own.grid(), own.pixels.renderer.size
         patch_size = size // grid[0]
@@ -34,7 +40,7 @@ class PartSource:
                 )
             labelled_on = (size // patch_size, size // patch_size)
         features = self._features(own, size, labelled_on[0])
-        return build_part_maps(features, labelled_on, settings, folder).reduced_to(grid)
+        return build_part_maps(features, labelled_on, settings, folder, among).reduced_to(grid)
 
     def _features(self, own: DenseFeatures, size: int, patches_across: int) -> DenseFeatures:
         table, processor = own.pixels.table, own.processor

@@ -13,17 +13,18 @@ from partco_lightning.backbones import Backbone
 from partco_lightning.datasets.images import open_or_blank
 from partco_lightning.errors import require_format
 from partco_lightning.features.feed import ImageFeed
-from partco_lightning.features.objects import ObjectMask, square_around, square_at
+from partco_lightning.features.objects import ObjectMask, square_around, square_at, square_over
 from partco_lightning.features.store import Store
-from partco_lightning.features.views import WHOLE, Boxes, View
+from partco_lightning.features.views import WHOLE, Box, Boxes, View
 from partco_lightning.files import fingerprint
 from partco_lightning.parts.foreground import HalfSpace
 from partco_lightning.runtime import evaluating
 
-Zoom = Literal["none", "object", "centre"]
+Zoom = Literal["none", "object", "centre", "both"]
 
 _KEY = "partco_zoom"
 _FORMAT = 1
+_LEAST_DETECTED_SIDE = 0.02  # of the short side
 _SMALL_SIDE = 64  # at which an image is decoded for its shape
 
 
@@ -39,13 +40,27 @@ class ZoomRule:
     mask: ObjectMask
     centred_side: float | None = None
 
-    def view(self, feed: ImageFeed, backbone: Backbone, folder: Path) -> View:
-        """Its view of the feed's images. The boxes are cached in `folder`."""
+    def view(
+        self,
+        feed: ImageFeed,
+        backbone: Backbone,
+        folder: Path,
+        detections: dict[int, Box | None] | None = None,
+    ) -> View:
+        """Its view of the feed's images. The boxes are cached in `folder`.
+
+        `detections` replace its own boxes. A row where nothing was detected keeps its whole frame.
+        """
         if self.centred_side is None:
-            boxes: Any = self._object_boxes(feed, backbone, folder)
+            boxes: Any = self._object_boxes(feed, backbone, folder).tolist()
         else:
             aspects = aspects_of(feed, range(len(feed.table)))
             boxes = [square_at(0.5, 0.5, self.centred_side, aspect) for aspect in aspects]
+        detected = {row: box for row, box in (detections or {}).items() if box is not None}
+        for row in (detections or {}).keys() - detected.keys():
+            boxes[row] = (0, 0, 1, 1)
+        for row, aspect in zip(detected, aspects_of(feed, list(detected)), strict=True):
+            boxes[row] = square_over(detected[row], aspect, _LEAST_DETECTED_SIDE)
         return View("box", boxes=Boxes(boxes, len(feed.table)))
 
     def store(self, checkpoint: dict[str, Any]) -> None:

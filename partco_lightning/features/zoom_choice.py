@@ -43,6 +43,8 @@ def _fitted(zoom: Zoom, feed: ImageFeed, backbone: Backbone) -> tuple[ZoomRule, 
     sample = np.argsort(np.array(feed.table.keys), kind="stable")[:_FITTED_ON].tolist()
     tokens = whole_tokens(feed, backbone, sample)
     mask = ObjectMask.fit(backbone, tokens)
+    if zoom == "both":  # the whole frame makes up for a poor mask
+        return ZoomRule(mask), None
     foreground, aspects = mask(backbone, tokens), aspects_of(feed, sample)
     if zoom == "centre":
         boxes = np.array(list(map(square_around, foreground, aspects)))

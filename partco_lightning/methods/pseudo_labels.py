@@ -10,13 +10,12 @@ _LEAST_SHARE = 1e-4
 
 
 def find_pseudo_labels(
-    points: Tensor, labels: Tensor, beliefs: Tensor, k: int, seed: int
+    discoverer: Discoverer, points: Tensor, labels: Tensor, beliefs: Tensor, groups: Tensor | None
 ) -> Tensor:
     """Each point's cluster. `beliefs`, (N,), are the classifier's answers so far."""
-    discoverer = Discoverer(k, normalise=False, restarts=1, rounds=4, random_state=seed)
-    found = discoverer.find_centres(points, labels).assign(points)
+    found = discoverer.find_centres(points, labels, groups).assign(points)
     clusters = labels.where(labels >= 0, found.clusters)
-    return renumbered(clusters.cpu(), beliefs.cpu(), k, int(labels.max()) + 1)
+    return renumbered(clusters.cpu(), beliefs.cpu(), discoverer.num_classes_, int(labels.max()) + 1)
 
 
 def renumbered(clusters: Tensor, beliefs: Tensor, k: int, known: int) -> Tensor:

@@ -22,6 +22,7 @@ class ModelRecord:
         num_classes: K: known and new classes together.
         estimator: What estimated `num_classes`; None if it was given.
         split: The hash of the training images and their labels.
+        new_classes: Names of the new classes, where they were taken over from an earlier run.
     """
 
     host: str
@@ -31,11 +32,12 @@ class ModelRecord:
     num_classes: int
     estimator: str | None
     split: str
+    new_classes: list[str] | None = None
 
     @property
     def names(self) -> list[str]:
         """Every cluster's name."""
-        return [*self.known, *new_names(self.known, self.num_classes)]
+        return [*self.known, *(self.new_classes or new_names(self.known, self.num_classes))]
 
     def require_split(self, split: str) -> None:
         if split != self.split:

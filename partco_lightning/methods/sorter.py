@@ -1,6 +1,7 @@
 """The half of a host that needs no training: from a backbone and data to classes and scores."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,18 +12,23 @@ from partco_lightning.backbones import Backbone
 from partco_lightning.backbones.loading import load_strictly
 from partco_lightning.clustering.count import Estimate, Estimator
 from partco_lightning.clustering.discoverer import Clusterer, Discoverer
+from partco_lightning.clustering.doubt import Rivals
 from partco_lightning.clustering.whitening import Whitening
 from partco_lightning.data.accuracy import GCDAccuracy
 from partco_lightning.data.datamodule import GCDDataModule
+from partco_lightning.datasets.load import Split
 from partco_lightning.distributed import from_rank_zero
 from partco_lightning.errors import PartCoError, SettingError
-from partco_lightning.features.views import View
+from partco_lightning.features.portrait import Portrait
+from partco_lightning.features.views import WHOLE, View
 from partco_lightning.features.zoom import ZoomRule
 from partco_lightning.features.zoom_choice import choose_zoom
 from partco_lightning.hardware import Processor
 from partco_lightning.methods import registry
 from partco_lightning.methods.divergence import Diverged
+from partco_lightning.methods.findings import Findings
 from partco_lightning.methods.heads import unit
+from partco_lightning.methods.portraying import Portraitist
 from partco_lightning.methods.record import ModelRecord
 from partco_lightning.methods.starting import EarlierRun
 from partco_lightning.parts.recipes import STUDENT_TEMPERATURE
@@ -60,6 +66,10 @@ class Sorter(LightningModule):
         super().__init__()
         self.count_estimate: Estimate | None = None
         self.zoom_rule: ZoomRule | None = None
+        self.portrait: Portrait | None = None
+        self.findings = Findings()
+        self.anchors: Tensor | None = None  # classes to sort by, in place of the table's labels
+        self._portraitists: dict[Split, Portraitist] = {}
         self._record: ModelRecord | None = None
         self._data: GCDDataModule | None = None
         self._centres_at = -1
@@ -124,6 +134,10 @@ class Sorter(LightningModule):
 
         By default of the view by which images are sorted.
         """
+        if view is None and self.portrait is not None:
+            zoomed, whole = self.features(self.data.answer_view()), self.features(WHOLE)
+            rows = torch.arange(len(whole))
+            return self._portraitist("train").portraits(self.portrait, zoomed, whole, rows)
         feed, view = self.data.feed(), view or self.data.answer_view()
         self.to(feed.processor.device)
         has_heads = self._record is not None
@@ -143,11 +157,25 @@ class Sorter(LightningModule):
     def estimate(self, estimator: Estimator) -> Estimate:
         """K from the present features and the visible labels."""
         features, labels = self._by_content(self.features())
-        return from_rank_zero(lambda: Discoverer(counting=estimator).count(features, labels))
+        discoverer, bursts = Discoverer(counting=estimator), self.bursts_on(features.device)
+        return from_rank_zero(lambda: discoverer.count(features, labels, bursts))
+
+    def bursts_on(self, device: torch.device) -> Tensor | None:
+        return None if self.findings.bursts is None else self.findings.bursts.to(device)
 
     def choose_zoom(self) -> None:
+        """And the portrait that goes with it. Those of an earlier run stay."""
         data = self.data
-        self.zoom_rule = choose_zoom(data.zoom, data.feed(), self.backbone)
+        if self.zoom_rule is None:
+            self.zoom_rule = choose_zoom(data.zoom, data.feed(), self.backbone)
+        if data.zoom != "both":
+            return
+        if self.clustering is None:
+            raise SettingError("zoom", "is both, which needs a --model.clustering, such as tree.")
+        earlier, self.portrait = self.portrait, Portrait()
+        plain, _ = self._by_content(self.features())
+        self.findings.bursts = bursts = self._portraitist("train").bursts(plain)
+        self.portrait = earlier or self._portraitist("train").favoured(plain, bursts)
 
     def build_for_data(self) -> None:
         """Find K, and create the heads."""
@@ -189,11 +217,11 @@ class Sorter(LightningModule):
             random_state=run_seed(),
         )
 
-        def find() -> tuple[Tensor, Whitening | None]:
-            found = discoverer.find_centres(points, labels)
-            return found.centres_.cpu(), found.whitening_ and found.whitening_.cpu()
+        def find() -> tuple[Tensor, Whitening | None, Rivals | None]:
+            found = discoverer.find_centres(points, labels, self.bursts_on(points.device))
+            return found.centres_.cpu(), found.whitening_ and found.whitening_.cpu(), found.rivals_
 
-        centres, whitening = from_rank_zero(find)
+        centres, whitening, self.findings.rivals = from_rank_zero(find)
         self.centres.copy_(centres)
         if whitening is not None:
             self.whitening.load_state_dict(whitening.state_dict())
@@ -205,15 +233,19 @@ class Sorter(LightningModule):
         if self.clustering is None:
             confidence, clusters = self.logits(features).softmax(dim=1).max(dim=1)
             return Predictions(ids, features, clusters, confidence)
-        discoverer = Discoverer.with_centres(self.centres, self.whitening if self.whitens else None)
+        whitening = self.whitening if self.whitens else None
+        discoverer = Discoverer.with_centres(self.centres, whitening, self.findings.rivals)
         return Predictions(ids, *discoverer.assign(features))
+
+    def rename(self, new_classes: list[str]) -> None:
+        self._record = replace(self.record, new_classes=new_classes)
 
     # Lightning's hooks. A method that overrides one calls ours too.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.record.store(checkpoint)
-        if self.zoom_rule is not None:
-            self.zoom_rule.store(checkpoint)
+        for extra in filter(None, (self.zoom_rule, self.portrait, self.findings)):
+            extra.store(checkpoint)
         if self.count_estimate is not None:
             checkpoint[SAVED_ESTIMATE] = self.count_estimate.scores
 
@@ -223,7 +255,8 @@ class Sorter(LightningModule):
             record.require_split(self.data.table().split_hash())
         else:
             self._keep(Backbone(record.architecture, self.settings.trainable_blocks))
-        self.zoom_rule = ZoomRule.of(checkpoint)
+        self.zoom_rule, self.portrait = ZoomRule.of(checkpoint), Portrait.of(checkpoint)
+        self.findings = Findings.of(checkpoint)
         self._build(record)
         load_strictly(self, checkpoint["state_dict"], "the checkpoint")
 
@@ -238,7 +271,8 @@ class Sorter(LightningModule):
     def validation_step(self, batch: tuple[Tensor, Tensor, Tensor], _: int) -> dict[str, Tensor]:
         """Hidden classes go to the metric, and nowhere else."""
         images, classes, ids = batch
-        result = self.sort(ids, self(images))
+        split: Split = "test" if self.trainer.testing else "train"
+        result = self.sort(ids, self._to_sort_by(images, ids, split))
         self._accuracy.update(result.clusters, classes)
         return result._asdict()
 
@@ -251,7 +285,25 @@ class Sorter(LightningModule):
 
     def predict_step(self, batch: tuple[Tensor, Tensor, Tensor], _: int) -> dict[str, Tensor]:
         images, _classes, ids = batch
-        return self.sort(ids, self(images))._asdict()
+        features = self._to_sort_by(images, ids, "predict")
+        found = self.sort(ids, features)._asdict()
+        if self.findings.familiarity is not None:
+            found["unfamiliar"] = self.findings.familiarity.is_unfamiliar(features).to(ids.device)
+        return found
+
+    def _to_sort_by(self, images: Tensor, ids: Tensor, split: Split) -> Tensor:
+        """`forward` of a loader's batch, completed to portraits if the model sorts by those."""
+        if self.portrait is None:
+            return self(images)
+        reader = self.data.feed(split).reader([WHOLE])
+        whole = reader.read(ids.tolist(), [WHOLE] * len(ids))[0].to(self.device)
+        return self._portraitist(split).portraits(self.portrait, self(images), self(whole), ids)
+
+    def _portraitist(self, split: Split) -> Portraitist:
+        known = self._portraitists.get(split)
+        if known is None or known.table is not self.data.table(split):
+            self._portraitists[split] = Portraitist(self.data, split)
+        return self._portraitists[split]
 
     def _build(self, record: ModelRecord) -> None:
         self._record, dim = record, self.backbone.dim
@@ -267,6 +319,7 @@ class Sorter(LightningModule):
             )
         if self.clustering is not None:
             width = self._feature_width(record.image_size)
+            width += self.portrait.added_width if self.portrait else 0
             if self.whitens:
                 self.whitening = Whitening(width, record.num_classes)
                 width = self.whitening.width
@@ -295,14 +348,15 @@ class Sorter(LightningModule):
         estimate = self.count_estimate
         if estimate is None:
             estimate = self.count_estimate = self.estimate(self.settings.estimator)
-            say(f"Estimated {estimate.num_classes} classes ({estimate.estimator}).")
+            say(estimate.summary)
         return estimate.num_classes, estimate.estimator
 
     def _by_content(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Features and visible labels in an order that file names cannot leak into."""
         table = self.data.table()
         order = table.by_content()
-        return features[order], torch.from_numpy(table.labels[order]).to(features.device)
+        labels = torch.from_numpy(table.labels) if self.anchors is None else self.anchors
+        return features[order], labels[order].to(features.device)
 
     def _keep(self, backbone: Backbone) -> None:
         nn.Module.__setattr__(self, "backbone", backbone)  # as a submodule, behind the property

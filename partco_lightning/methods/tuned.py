@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from partco_lightning.clustering.discoverer import Discoverer
 from partco_lightning.data.batches import Batch
 from partco_lightning.distributed import from_rank_zero, gather_views
 from partco_lightning.errors import PartCoError
 from partco_lightning.features.views import View
 from partco_lightning.methods import losses
+from partco_lightning.methods.harm import did_harm
 from partco_lightning.methods.heads import unit
 from partco_lightning.methods.pseudo_labels import batch_shares, find_pseudo_labels
 from partco_lightning.methods.record import ModelRecord
@@ -74,8 +76,8 @@ class Tuned(SimGCD):
             self._round, self._targets = due, None
             self._clusters = self._cluster() if due else None
         if self._clusters is not None and self._targets is None:
-            table = self.data.table()
-            clusters = self._clusters.cpu()[table.by_content().argsort()]
+            table = self.data.table_for_training()
+            clusters = self._clusters.cpu()[self.data.table().by_content().argsort()]
             labelled = torch.from_numpy(table.labels >= 0)
             shares = batch_shares(clusters, labelled, self.record.num_classes)
             self._targets = (
@@ -90,6 +92,23 @@ class Tuned(SimGCD):
         guided = losses.cross_entropy(logits, gather_views(clusters[batch.ids].repeat(2)))
         return super().self_teaching(logits, batch, shares) + _CLUSTER_WEIGHT * guided
 
+    def on_train_end(self) -> None:
+        if self.data.spare_labels and self.global_step:
+            self._undo_if_harmful()
+        super().on_train_end()
+
+    def _undo_if_harmful(self) -> None:
+        trained, labels = self._by_content(self.features())
+        untrained, dim = trained.clone(), self.backbone.dim
+        untrained[:, :dim] = trained[:, dim : 2 * dim]
+        taught, bursts = self._taught_labels(labels.device), self.bursts_on(labels.device)
+        self.findings.training_undone = from_rank_zero(
+            lambda: did_harm(untrained, trained, labels, taught, self._discoverer(0), bursts)
+        )
+        if self.findings.training_undone:
+            self.backbone.thaw(self.pretrained)
+            self._centres_at = -1
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[_SAVED] = (self._round, self._clusters)
@@ -99,6 +118,8 @@ class Tuned(SimGCD):
         (self._round, self._clusters), self._targets = checkpoint.get(_SAVED, (0, None)), None
 
     def to_cluster(self) -> tuple[Tensor, Tensor]:
+        if self.portrait is not None:
+            return self._by_content(self.features())
         return self._mean_of(self.data.views if self.global_step else [self.data.answer_view()])
 
     def _mean_of(self, views: list[View]) -> tuple[Tensor, Tensor]:
@@ -109,7 +130,27 @@ class Tuned(SimGCD):
 
     @torch.no_grad()
     def _cluster(self) -> Tensor:
-        points, labels = self._mean_of([self.data.views[0], self.data.answer_view()])
+        views = [self.data.views[0], self.data.answer_view()]
+        points, labels = self._mean_of(views) if self.portrait is None else self.to_cluster()
+        labels, bursts = self._taught_labels(labels.device), self.bursts_on(labels.device)
         beliefs = self.prototypes(points[:, : self.backbone.dim]).argmax(dim=1)
-        count, seed = self.record.num_classes, run_seed() + self._round
-        return from_rank_zero(lambda: find_pseudo_labels(points, labels, beliefs, count, seed))
+        discoverer = self._discoverer(self._round)
+        return from_rank_zero(
+            lambda: find_pseudo_labels(discoverer, points, labels, beliefs, bursts)
+        )
+
+    def _taught_labels(self, device: torch.device) -> Tensor:
+        """All but the spare ones, in the order of `Table.by_content`."""
+        taught = self.data.table_for_training().labels[self.data.table().by_content()]
+        return torch.from_numpy(taught).to(device)
+
+    def _discoverer(self, number: int) -> Discoverer:
+        """A quick one, for clusterings that only guide the training."""
+        return Discoverer(
+            self.record.num_classes,
+            clustering="tree" if self.clustering == "tree" else "refined",
+            normalise=False,
+            restarts=1,
+            rounds=4,
+            random_state=run_seed() + number,
+        )

@@ -7,7 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from partco_lightning.datasets.table import Table
+from partco_lightning.clustering.count import Estimate
+from partco_lightning.datasets.table import Split, Table
+from partco_lightning.methods.findings import Findings
 from partco_lightning.methods.record import ModelRecord
 from partco_lightning.methods.sorter import Predictions
 from partco_lightning.metrics import GROUPS, match_clusters, scores_of_matched
@@ -29,6 +31,10 @@ class Outcome:
     logged: dict[str, float | None] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     untrained: dict[str, float | None] | None = None
+    split: Split = "train"
+    unfamiliar: set[int] | None = None
+    estimate: Estimate | None = None
+    findings: Findings = field(default_factory=Findings)
 
     @property
     def labels(self) -> Tensor:

@@ -14,6 +14,7 @@ from partco_lightning.report.outcome import History
 
 _BLUE, _ORANGE, _GREY = "#2a6fb0", "#d9701a", "#8a939c"
 _SCORE_NAMES = {
+    "tree": "smoothed silhouette, plus a share of modularity",
     "gcd": "accuracy on the labelled images",
     "cipr": "scaled accuracy times silhouette",
     "silhouette": "silhouette",

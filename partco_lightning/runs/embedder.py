@@ -2,10 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from partco_lightning.features.embedder import BackboneEmbedder, ImageModel
 
@@ -37,17 +36,12 @@ class Embedder(BackboneEmbedder):
         host = saved_host(checkpoint)
         host.on_load_checkpoint(checkpoint)
         identity = (record.host, record.architecture, repr(dict(host.hparams)))
-        module = _SortingSpace(host)
-        return ImageModel(module, host.backbone, record.image_size, identity, host.zoom_rule)
 
+        def to_its_space(features: Tensor) -> Tensor:
+            return host.sort(torch.arange(len(features)), features).features
 
-class _SortingSpace(nn.Module):
-    def __init__(self, host: Any) -> None:
-        super().__init__()
-        self.host = host
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.host.sort(torch.arange(len(pixels)), self.host(pixels)).features
+        views = (host.zoom_rule, host.portrait)
+        return ImageModel(host, host.backbone, record.image_size, identity, *views, to_its_space)
 
 
 def checkpoint_in(path: Path) -> Path | None:

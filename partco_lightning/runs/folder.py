@@ -68,6 +68,7 @@ def _essentials(config: dict[str, Any]) -> tuple[Any, ...]:
     return (
         (data["root"], data["labels"], model["backbone"], model["num_classes"]),
         (data.get("class_depth", 1), data.get("label_column", "label")),
+        (data.get("boxes"), model.get("init_from")),
         (config["trainer"]["max_epochs"], config["seed_everything"]),
     )
 

@@ -35,6 +35,11 @@ def signs_of_collapse(outcome: Outcome) -> list[str]:
 
 
 def signs_of_harm(outcome: Outcome) -> list[str]:
+    if outcome.findings.training_undone:
+        return [
+            "Training did harm: labelled images that it had not seen were sorted worse after it. "
+            "It is undone, so this is the untrained answer."
+        ]
     last, untrained = outcome.accuracy()["all"], (outcome.untrained or {}).get("all")
     if last is None or untrained is None or len(outcome.scored[0]) < _FEWEST_IMAGES:
         return []

@@ -14,12 +14,14 @@ from partco_lightning.methods.host import Host
 from partco_lightning.methods.record import read_checkpoint
 from partco_lightning.parts.recipes import STUDENT_TEMPERATURE
 from partco_lightning.plugin.callback import PartCoCallback
+from partco_lightning.runs.answering import LastAnswer
 from partco_lightning.runs.history import HistoryKeeper
+from partco_lightning.runs.previous import PreviousRun
 from partco_lightning.runs.resuming import prepare_resume
 from partco_lightning.runs.saving import LastCheckpoint, save_untrained
 from partco_lightning.runs.settings import Config
 from partco_lightning.runs.untrained import UntrainedScore
-from partco_lightning.runs.writing import ResultFiles, predict_training_images, write_results
+from partco_lightning.runs.writing import ResultFiles, write_results
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Job:
         config: Every setting.
         checkpoint: The one to resume or to score.
         saved: Its content, if that has been read already.
+        previous: The run whose names the classes keep.
     """
 
     host: Host
@@ -38,6 +41,7 @@ class Job:
     folder: Path
     checkpoint: Path | None = None
     saved: dict[str, Any] | None = None
+    previous: PreviousRun | None = None
 
     def __post_init__(self) -> None:
         if self.checkpoint is not None and self.saved is None:
@@ -48,10 +52,11 @@ class Job:
         untrained = UntrainedScore(self.saved if resumes else None)
         history, saver = HistoryKeeper(), LastCheckpoint(self.folder, self.config)
         ours: list[Callback] = [] if trainer.max_epochs == 0 else [self._part_loss()]
-        ours += [untrained, history]
+        answer = LastAnswer(self.previous)
+        ours += [untrained, history, answer]
         if self.config["trainer"].get("enable_checkpointing") is not False:
             ours.append(saver)
-        ours.append(ResultFiles(self.folder, self.config, history, untrained))
+        ours.append(ResultFiles(self.folder, self.config, history, untrained, answer=answer))
         trainer.callbacks.extend(ours)  # type: ignore[attr-defined]
         start = self.checkpoint if resumes else None
         try:
@@ -77,8 +82,8 @@ class Job:
         with torch.no_grad():
             self.host.build_for_data()
             self.host.update_centres()
+        predictions = LastAnswer(self.previous).find(self.host)
         save_untrained(self.host, self.folder, self.config)
-        predictions = predict_training_images(self.host)
         write_results(self.host, "train", predictions, self.folder, self.config)
 
     def _part_loss(self) -> PartCoCallback:

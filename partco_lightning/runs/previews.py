@@ -31,13 +31,9 @@ def write_parts(host: Host, options: Options, folder: Path, as_pngs: bool) -> No
 
 
 def write_estimate(host: Host, folder: Path) -> None:
-    if host.zoom_rule is None:
-        host.choose_zoom()
+    host.choose_zoom()
     estimate = host.estimate(host.settings.estimator)
-    content = {**vars(estimate), "format": _ESTIMATE_FORMAT}
+    content = {**vars(estimate), "plausible": estimate.plausible, "format": _ESTIMATE_FORMAT}
     write_whole(folder / "k.json", json.dumps(content, indent=2) + "\n")
     write_whole(folder / "k.png", plots.count_scores(estimate))
-    say(
-        f"Estimated {estimate.num_classes} classes ({estimate.estimator}). "
-        f"The scores are in {folder / 'k.png'}."
-    )
+    say(f"{estimate.summary} The scores are in {folder / 'k.png'}.")

@@ -32,6 +32,12 @@ def store_inputs(checkpoint: dict[str, Any], data: GCDDataModule, config: Config
         checkpoint[_MAPS] = {"maps": by_content, "labeller": parts.labeller.state()}
 
 
+def stored_keys(checkpoint: dict[str, Any]) -> dict[str, str]:
+    """The content's key of each path in a folder. The first release stored none."""
+    images = checkpoint.get(_IMAGES, {"paths": [], "keys": []})
+    return dict(zip(images["paths"], images["keys"], strict=True))
+
+
 def prepare_resume(host: Host, data: GCDDataModule, checkpoint: dict[str, Any]) -> bool:
     """Whether there is any training to go on with. An untrained run starts again."""
     record, table = ModelRecord.of(checkpoint), data.table()

@@ -28,7 +28,7 @@ TRAINER_DEFAULTS = {
     "enable_model_summary": False,
 }
 _PACKAGES = ("partco-lightning", "torch", "lightning", "timm", "numpy", "pillow")
-_DATA_PATHS = ("root", "cache_dir", "labels", "part_maps", "part_backbone")
+_DATA_PATHS = ("root", "cache_dir", "labels", "part_maps", "part_backbone", "boxes")
 # A checkpoint does not restore these: it may be on another machine by now.
 _OF_THE_MACHINE = {
     "devices",
@@ -101,7 +101,7 @@ def for_other_images(data: Config, root: str | Path) -> Config:
     """The data section for sorting what is in `root`: the same benchmark, or else a folder."""
     dataset = data.get("dataset")
     is_benchmark = dataset in BENCHMARKS and locate(dataset, Path(root).expanduser())
-    kept = {key: value for key, value in data.items() if key != "labels"}
+    kept = {key: value for key, value in data.items() if key not in ("labels", "boxes")}
     return kept if is_benchmark else {**kept, "dataset": "folder"}
 
 

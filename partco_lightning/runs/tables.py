@@ -24,11 +24,15 @@ def write_tables(outcome: "Outcome", folder: Path, checkpoint: str) -> None:
     table, record, images = outcome.table, outcome.record, outcome.unlabelled
     names, known = record.names, len(record.known)
     columns = (images.ids.tolist(), images.clusters.tolist(), images.confidence.tolist())
-    rows = [
+    rows: list[tuple[object, ...]] = [
         (table.paths[row], cluster, names[cluster], cluster >= known, round(confidence, 4))
         for row, cluster, confidence in zip(*columns, strict=True)
     ]
-    header = ("path", "cluster", "name", "is_new", "confidence")
+    header = ["path", "cluster", "name", "is_new", "confidence"]
+    if outcome.split == "predict":
+        header.append("unfamiliar")
+        marks = ["" if outcome.unfamiliar is None else r in outcome.unfamiliar for r in columns[0]]
+        rows = [(*row, mark) for row, mark in zip(rows, marks, strict=True)]
     write_whole(folder / "predictions.csv", _csv_with_domains(header, rows, table, columns[0]))
     write_array(folder / "embeddings.npy", images.features.numpy())
     write_whole(folder / "skipped.csv", to_csv(("path", "reason"), sorted(table.skipped.items())))
@@ -46,7 +50,9 @@ def write_tables(outcome: "Outcome", folder: Path, checkpoint: str) -> None:
         "untrained": outcome.untrained,
         "num_classes": record.num_classes,
         "num_classes_estimated": record.estimator is not None,
+        "num_classes_range": outcome.estimate and outcome.estimate.plausible,
         "estimator": record.estimator,
+        "training_undone": outcome.findings.training_undone,
         "labelled": len(labelled_rows),
         "unlabelled": len(images.ids),
         "split_hash": table.split_hash(),

@@ -69,6 +69,7 @@ def _score(host: Host, features: Tensor) -> Scores:
         whiten=host.whitens and host.clustering is not None,
         random_state=run_seed(),
     )
-    found = discoverer.find_centres(features[order], labels).assign(features)
+    bursts = host.bursts_on(features.device)
+    found = discoverer.find_centres(features[order], labels, bursts).assign(features)
     images = Predictions(torch.arange(len(table)), *(column.cpu() for column in found))
     return Outcome(table, host.record, images).accuracy()

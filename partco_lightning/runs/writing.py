@@ -24,12 +24,14 @@ from partco_lightning.report.diagnostics import diagnostics
 from partco_lightning.report.html import write_report
 from partco_lightning.report.outcome import Outcome, Scores
 from partco_lightning.report.scores import further_scores
+from partco_lightning.runs.answering import LastAnswer
 from partco_lightning.runs.health import signs_of_collapse, signs_of_harm
 from partco_lightning.runs.history import HistoryKeeper
 from partco_lightning.runs.settings import Config, write_config
+from partco_lightning.runs.suspects import write_suspects
 from partco_lightning.runs.tables import write_tables
 from partco_lightning.runs.untrained import UntrainedScore
-from partco_lightning.runtime import evaluating, say
+from partco_lightning.runtime import say
 
 
 class ResultFiles(Checkpoint):
@@ -42,13 +44,15 @@ class ResultFiles(Checkpoint):
         history: HistoryKeeper,
         untrained: UntrainedScore,
         checkpoint: Path | None = None,
+        answer: LastAnswer | None = None,
     ) -> None:
-        self.folder, self.config = folder, config
+        self.folder, self.config, self.answer = folder, config, answer
         self.history, self.untrained, self.checkpoint = history, untrained, checkpoint
         self._batches: list[dict[str, torch.Tensor]] = []
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._write(trainer, pl_module, "train", predict_training_images(pl_module))
+        assert self.answer is not None
+        self._write(trainer, pl_module, "train", self.answer.predictions)
 
     def on_validation_batch_end(self, trainer: Trainer, _: Any, outputs: Any, *__: Any) -> None:
         if trainer.state.fn != "fit":
@@ -64,26 +68,31 @@ class ResultFiles(Checkpoint):
         self._write(trainer, pl_module, "test", self._collected())
 
     def on_predict_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._write(trainer, pl_module, "predict", self._collected())
+        found, unfamiliar = self._collected(), None
+        if "unfamiliar" in self._batches[0]:
+            unfamiliar = set(found.ids[self._column("unfamiliar")].tolist())
+        self._write(trainer, pl_module, "predict", found, unfamiliar)
 
     def _collected(self) -> Predictions:
-        columns = ([batch[name] for batch in self._batches] for name in Predictions._fields)
-        return Predictions(*(gather(torch.cat(column)) for column in columns))
+        return Predictions(*map(self._column, Predictions._fields))
 
-    def _write(self, trainer: Trainer, host: Host, split: Split, found: Predictions) -> None:
+    def _column(self, name: str) -> torch.Tensor:
+        return gather(torch.cat([batch[name] for batch in self._batches]))
+
+    def _write(
+        self,
+        trainer: Trainer,
+        host: Host,
+        split: Split,
+        found: Predictions,
+        unfamiliar: set[int] | None = None,
+    ) -> None:
         if not trainer.is_global_zero:
             return
         as_trained = split == "train" and host.data.table().split_hash() == host.record.split
         untrained = self.untrained.scores if as_trained else None
-        write_results(
-            host, split, found, self.folder, self.config, self.history, self.checkpoint, untrained
-        )
-
-
-def predict_training_images(host: Host) -> Predictions:
-    features = host.features()
-    with evaluating(host):
-        return host.sort(torch.arange(len(features)), features)
+        earlier = (self.history, self.checkpoint, untrained)
+        write_results(host, split, found, self.folder, self.config, *earlier, unfamiliar)
 
 
 def write_results(
@@ -95,6 +104,7 @@ def write_results(
     history: HistoryKeeper | None = None,
     checkpoint: Path | None = None,
     untrained: Scores | None = None,
+    unfamiliar: set[int] | None = None,
 ) -> None:
     """`checkpoint` is the model's, where that is not the folder's own."""
     found = Predictions(*(column.cpu() for column in found))
@@ -103,13 +113,17 @@ def write_results(
     history, feed = history or HistoryKeeper(), host.data.feed(split)
     found = _with_copied_labels(found, feed.table)
     outcome = Outcome(feed.table, host.record, found, history.curves, history.latest)
-    outcome = replace(outcome, untrained=untrained)
+    outcome = replace(outcome, untrained=untrained, unfamiliar=unfamiliar, split=split)
+    if checkpoint is None:
+        outcome = replace(outcome, estimate=host.count_estimate, findings=host.findings)
     outcome = _without_changed_files(outcome, feed.stored_rows(host.data.answer_view(split)))
     if split != "predict":  # new photographs may well be of one class
         harm = signs_of_harm(outcome) if host.global_step else []
-        outcome = replace(outcome, warnings=[*signs_of_collapse(outcome), *harm])
+        collapse = signs_of_collapse(outcome) if host.global_step or not host.portrait else []
+        outcome = replace(outcome, warnings=[*collapse, *harm])
     write_config(folder, config, feed.table.split_hash())
     model_file = "last.ckpt" if checkpoint is None else os.path.relpath(checkpoint, folder)
+    remarks = write_suspects(outcome, folder)
     write_tables(outcome, folder, model_file)
     pictures = {}
     for name, draw in diagnostics(outcome, host, split).items():
@@ -119,6 +133,8 @@ def write_results(
     report = folder / "report.html"
     with _optional(report.name):
         write_report(outcome, pictures, report)
+    for remark in remarks:
+        say(remark)
     _tell(outcome, feed, folder, report)
 
 
@@ -168,6 +184,8 @@ def _tell(outcome: Outcome, feed: ImageFeed, folder: Path, report: Path) -> None
         say(f"Untrained, by k-means on the starting features: {_listed(outcome.untrained)}.")
     for line in further_scores(outcome):
         say(line)
+    if outcome.unfamiliar:
+        say(f"{len(outcome.unfamiliar):,} images are unlike any class, and marked `unfamiliar`.")
     say(f"Results are in {folder}." + (f" Open {report}." if report.exists() else ""))
     changed = sorted(outcome.table.skipped.keys() - feed.table.skipped.keys())
     if changed:
