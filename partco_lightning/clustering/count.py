@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -33,7 +32,8 @@ _MOST_NEIGHBOURS = 9
 _POINTS_PER_NEIGHBOUR, _RARE_POINTS_PER_NEIGHBOUR = 6, 16
 # The silhouette alone can peak at a few broad kinds, and again at handfuls of images.
 _MODULARITY, _MODULARITY_UNLABELLED = 0.15, 0.7
-_NEAR_BEST, _PLAUSIBLE = 0.007, 0.06
+_SHARE_OF_A_CLASS = 0.1
+_PLAUSIBLE = 0.06  # of the best score
 _ALWAYS_TRIED = 40
 _FEW_UNLABELLED = 0.25  # below which the labelled images would drown a new class in the score
 
@@ -80,7 +80,7 @@ def estimate_count(points: Tensor, labels: Tensor, estimator: Estimator = "auto"
         "gcd": (_gcd, _best),
         "cipr": (_cipr, _best),
         "silhouette": (_label_free, _first_near_best),
-        "tree": (_by_tree, partial(_first_near_best, tolerance=_NEAR_BEST)),
+        "tree": (_by_tree, _first_within_a_class),
     }[estimator]
     with full_precision(points):
         scores = dict(sorted(search(points, labels, int(labels.max()) + 1).items()))
@@ -196,6 +196,11 @@ def _first_near_best(scores: dict[int, float], tolerance: float = 0.01) -> int:
     """Past the true count the silhouette stays level for a while, so take where that begins."""
     top = max(scores.values())
     return min(k for k, score in scores.items() if score >= top - tolerance * abs(top))
+
+
+def _first_within_a_class(scores: dict[int, float]) -> int:
+    """The same, where the tolerance shrinks with what one class adds to the score."""
+    return _first_near_best(scores, _SHARE_OF_A_CLASS / _best(scores))
 
 
 def _most(points: Tensor, known: int) -> int:

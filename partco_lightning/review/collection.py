@@ -56,6 +56,12 @@ class Collection:
         """Each image's place on the map, in the unit square, (images, 2)."""
         return self.remembered("places", self._lay_out)
 
+    def bursts(self) -> np.ndarray:
+        """A number for each image, which its copies and near copies share."""
+        from partco_lightning.runs.results import Results
+
+        return self.remembered("bursts", lambda: Results(self.folder, self.given_root).bursts)
+
     def remembered(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         with suppress(OSError, ValueError, EOFError):
             return np.load(self._prepared / f"{name}.npy")

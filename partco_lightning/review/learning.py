@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from partco_lightning.clustering.discoverer import Discoverer
 
 _MOST_ANCHORS = 10
-_QUICK_WORK = 100_000  # images times classes, up to which the whole search takes about a second
 _importing = threading.Lock()
 
 
@@ -58,14 +57,15 @@ class Lesson:
         free_images = int((~self.is_held).sum())
         return max(held, 1), len(np.unique(self.classes)), held + free_images
 
-    def learn(self, points: np.ndarray, num_classes: int | None = None) -> Step:
+    def learn(self, points: np.ndarray, bursts: np.ndarray, num_classes: int | None = None) -> Step:
         """`num_classes` counts all classes, and is brought within `class_counts`."""
         if self.is_held.all():
             raise PartCoError("Every image is decided, so there is nothing to sort again.")
         fewest, present, most = self.class_counts()
         wanted = present if num_classes is None else require_integer("num_classes", num_classes, 1)
         labels = np.where(self.is_held, self.classes, -1)
-        found = _fitted(points[self.rows], labels, min(max(wanted, fewest), most))
+        possible = min(max(wanted, fewest), most)
+        found = _fitted(points[self.rows], labels, possible, bursts[self.rows])
         classes = self._with_earlier_numbers(found.labels_)
         moved = (classes != self.classes) & ~self.is_held
         rows = self.rows[moved]
@@ -102,11 +102,10 @@ def leaving_half(points: np.ndarray, is_accepted: np.ndarray) -> np.ndarray:
     return min(in_first, ~in_first, key=lambda half: (is_accepted[half].sum(), half.sum()))
 
 
-def _fitted(points: np.ndarray, labels: np.ndarray, num_classes: int) -> "Discoverer":
+def _fitted(
+    points: np.ndarray, labels: np.ndarray, num_classes: int, bursts: np.ndarray | None = None
+) -> "Discoverer":
     import_libraries()
     from partco_lightning.clustering.discoverer import Discoverer
 
-    is_quick = len(points) * num_classes <= _QUICK_WORK
-    restarts, rounds = (10, 8) if is_quick else (2, 6)
-    discoverer = Discoverer(num_classes, restarts=restarts, rounds=rounds, random_state=0)
-    return discoverer.fit(points, labels)
+    return Discoverer(num_classes).fit(points, labels, bursts)

@@ -95,7 +95,7 @@ class Review:
         revision = self.decisions.revision if revision is None else revision
         with self.at(revision):
             lesson = Lesson.of(self.sorting, self.measures)
-        step = lesson.learn(self.collection.points, num_classes)
+        step = lesson.learn(self.collection.points, self.collection.bursts(), num_classes)
         with self.at(revision):
             if len(step.rows):
                 self.take(step)
@@ -111,10 +111,9 @@ class Review:
             is_decided = self.sorting.status[rows] == Status.ACCEPTED
             if is_decided.all():
                 return []
-            _, clusters = np.unique(self.sorting.classes[rows], return_inverse=True)
             certainty = np.where(is_decided, 1, self.measures.certainty(rows))
         points = self.collection.points[rows]
-        return rows[most_instructive(points, clusters, certainty, is_decided, count)].tolist()
+        return rows[most_instructive(points, certainty, is_decided, count)].tolist()
 
     def division(self, number: int) -> tuple[list[int], list[int]]:
         """A suggested split of a class: the rows that stay, and those that leave."""

@@ -28,6 +28,7 @@ _COLUMNS = {
     "predictions.csv": {"path", "cluster", "name", "confidence"},
     "labelled.csv": {"path", "cluster", "name"},
     "truth.csv": {"path", "class"},
+    "duplicates.csv": {"path", "same_as"},
 }
 _RESTORE = "Restore it, or run the command again."
 
@@ -98,6 +99,17 @@ class Results:
     def domains(self) -> list[str | None]:
         """The domain, where a table tells it, and otherwise None."""
         return [row.get("domain") or None for row in self._rows]
+
+    @cached_property
+    def bursts(self) -> np.ndarray:
+        """A number for each image, (images,), which its copies and near copies share."""
+        leaders = np.arange(len(self))
+        if (self.folder / "duplicates.csv").exists():
+            row_of = {path: row for row, path in enumerate(self.paths)}
+            for line in self._csv("duplicates.csv"):
+                if line["path"] in row_of and line["same_as"] in row_of:
+                    leaders[row_of[line["path"]]] = row_of[line["same_as"]]
+        return leaders[leaders]  # a copy of a near copy
 
     @cached_property
     def embeddings(self) -> np.ndarray:

@@ -115,7 +115,10 @@ def test_zoomed_batches_differ_only_in_some_second_views(scenes):
     assert 16 <= len(changed) <= 32
 
 
-def test_a_run_answers_by_the_object_and_its_checkpoint_alone_finds_it_again(scenes, vit):
+def test_a_run_answers_by_the_object_and_its_checkpoint_alone_finds_it_again(
+    scenes, vit, monkeypatch
+):
+    monkeypatch.setattr("partco_lightning.hardware.has_bfloat16", lambda _: False)
     flags = ["--config", "tuned.yaml", *small(vit, scenes), "--model.num_classes", 4]
     flags += ["--data.zoom", "object", "--partco.weight", 0]
     partco("fit", *flags, "--out", "run")

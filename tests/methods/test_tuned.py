@@ -5,6 +5,7 @@ import torch
 from lightning import seed_everything
 from scipy.stats import entropy
 
+from partco_lightning import Discoverer
 from partco_lightning.data.sampler import HalfLabelledBatches
 from partco_lightning.methods import Tuned, losses
 from partco_lightning.methods.pseudo_labels import batch_shares, find_pseudo_labels, renumbered
@@ -32,7 +33,8 @@ def test_pseudo_labels_recover_classes_of_unequal_size():
     points = torch.randn(6, 32)[classes] + 0.2 * torch.randn(len(classes), 32)
     labels = classes.where((classes < 2) & (torch.arange(len(classes)) % 2 == 0), -1)
     beliefs = classes.where(torch.rand(len(classes)) < 0.7, 0)
-    assert torch.equal(find_pseudo_labels(points, labels, beliefs, 6, seed=0), classes)
+    discoverer = Discoverer(6, clustering="refined", normalise=False)
+    assert torch.equal(find_pseudo_labels(discoverer, points, labels, beliefs, None), classes)
 
 
 def test_the_shares_are_those_that_batches_draw(cub):
