@@ -20,6 +20,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 
 from partco_lightning import Embedder, Results, discover
+from partco_lightning.hardware import best_precision
 
 LABELLINGS = {"even": (0, None), "odd": (1, None), "even-five": (0, 5), "odd-five": (1, 5)}
 
@@ -65,7 +66,8 @@ def score(source: Path, labelling: str, options: argparse.Namespace) -> tuple[fl
     photos = options.out / "photos" / source.name / labelling
     truth = arrange(source, photos, labelling)
     if options.hdbscan:
-        embed = Embedder(options.backbone, cache_dir=options.cache_dir)
+        precision = best_precision("cpu")  # as `discover` has it
+        embed = Embedder(options.backbone, precision=precision, cache_dir=options.cache_dir)
         clusters = by_hdbscan(embed([photos / path for path in truth]))
         hidden = np.array([path.startswith("unlabelled/") for path in truth])
         right = is_right(clusters[hidden], np.array(list(truth.values()))[hidden])

@@ -172,12 +172,12 @@ def _by_tree(points: Tensor, labels: Tensor, known: int) -> dict[int, float]:
     fewest = min(max(known, 2), most)
     points = Whitening(points.shape[1], 2 * known).fit(points, labels, by_neighbours=True)(points)
     tree = MergeTree(points, labels, most)
-    points_for_each = _POINTS_PER_NEIGHBOUR if crowd is None else _RARE_POINTS_PER_NEIGHBOUR
-    reach = min(max(len(points) // points_for_each, 1), _MOST_NEIGHBOURS)
-    neighbours = nearest_others(points, reach)
     has_few_to_sort = unlabelled < _FEW_UNLABELLED * len(points)
     scored = labels < 0 if has_few_to_sort else torch.ones_like(labels, dtype=torch.bool)
-    silhouette = Silhouette(smoothed(points, neighbours), scored)
+    points_for_each = _POINTS_PER_NEIGHBOUR if crowd is None else _RARE_POINTS_PER_NEIGHBOUR
+    reach = min(max(int(scored.sum()) // points_for_each, 1), _MOST_NEIGHBOURS)
+    neighbours = nearest_others(points, reach)
+    silhouette = Silhouette(smoothed(points, neighbours), scored, with_all=True)
     weight = _MODULARITY if known else _MODULARITY_UNLABELLED
     scores: dict[int, float] = {}
     for k in progress(_ladder(fewest, most, 1.05), "Estimating K"):

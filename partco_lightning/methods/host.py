@@ -15,12 +15,13 @@ from partco_lightning.methods import optimising, registry
 from partco_lightning.methods.divergence import DivergenceWatch
 from partco_lightning.methods.epoch_boundary import close_finished_epoch
 from partco_lightning.methods.record import ModelRecord
-from partco_lightning.methods.sorter import SAVED_ESTIMATE, Sorter
+from partco_lightning.methods.scorer import Scorer
+from partco_lightning.methods.sorter import SAVED_ESTIMATE
 
 _PUBLISHED_EPOCHS = 200
 
 
-class Host(Sorter):
+class Host(Scorer):
     """A GCD method on a ViT. It trains with a `GCDDataModule`.
 
     A method writes `build_heads` and `training_step`, and sets the class attributes that differ.

@@ -14,7 +14,6 @@ from partco_lightning.clustering.count import Estimate, Estimator
 from partco_lightning.clustering.discoverer import Clusterer, Discoverer
 from partco_lightning.clustering.doubt import Rivals
 from partco_lightning.clustering.whitening import Whitening
-from partco_lightning.data.accuracy import GCDAccuracy
 from partco_lightning.data.datamodule import GCDDataModule
 from partco_lightning.datasets.load import Split
 from partco_lightning.distributed import from_rank_zero
@@ -260,45 +259,6 @@ class Sorter(LightningModule):
         self._build(record)
         load_strictly(self, checkpoint["state_dict"], "the checkpoint")
 
-    def on_validation_start(self) -> None:
-        if self._is_fitting():
-            self.update_centres()
-        self._accuracy.reset()
-
-    def on_test_start(self) -> None:
-        self._accuracy.reset()
-
-    def validation_step(self, batch: tuple[Tensor, Tensor, Tensor], _: int) -> dict[str, Tensor]:
-        """Hidden classes go to the metric, and nowhere else."""
-        images, classes, ids = batch
-        split: Split = "test" if self.trainer.testing else "train"
-        result = self.sort(ids, self._to_sort_by(images, ids, split))
-        self._accuracy.update(result.clusters, classes)
-        return result._asdict()
-
-    def on_validation_epoch_end(self) -> None:
-        scores = {k: v for k, v in self._accuracy.compute().items() if not v.isnan()}
-        for name, score in scores.items():
-            self.log(name, score, prog_bar=not name.startswith("balanced"), sync_dist=True)
-
-    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
-
-    def predict_step(self, batch: tuple[Tensor, Tensor, Tensor], _: int) -> dict[str, Tensor]:
-        images, _classes, ids = batch
-        features = self._to_sort_by(images, ids, "predict")
-        found = self.sort(ids, features)._asdict()
-        if self.findings.familiarity is not None:
-            found["unfamiliar"] = self.findings.familiarity.is_unfamiliar(features).to(ids.device)
-        return found
-
-    def _to_sort_by(self, images: Tensor, ids: Tensor, split: Split) -> Tensor:
-        """`forward` of a loader's batch, completed to portraits if the model sorts by those."""
-        if self.portrait is None:
-            return self(images)
-        reader = self.data.feed(split).reader([WHOLE])
-        whole = reader.read(ids.tolist(), [WHOLE] * len(ids))[0].to(self.device)
-        return self._portraitist(split).portraits(self.portrait, self(images), self(whole), ids)
-
     def _portraitist(self, split: Split) -> Portraitist:
         known = self._portraitists.get(split)
         if known is None or known.table is not self.data.table(split):
@@ -307,7 +267,6 @@ class Sorter(LightningModule):
 
     def _build(self, record: ModelRecord) -> None:
         self._record, dim = record, self.backbone.dim
-        self._accuracy = GCDAccuracy(len(record.known), balanced=True)
         if self.clustering is not None:
             self.register_buffer("centres", torch.zeros(record.num_classes, dim))
         with own_random_stream(derive_seed(run_seed(), "heads")):

@@ -22,6 +22,7 @@ HOSTS = {
     "sptnet": "SPTNet",
     "frozen": "Frozen",
     "tuned": "Tuned",
+    "discover": "Tuned",
     "protogcd": "ProtoGCD",
     "debgcd": "DebGCD",
     "hyp-simgcd": "HypSimGCD",

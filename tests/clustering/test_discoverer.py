@@ -24,7 +24,7 @@ def test_scikit_learns_conventions(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize("clustering", ["refined", "balanced", "semi_supervised", "plain"])
+@pytest.mark.parametrize("clustering", ["tree", "refined", "balanced", "semi_supervised", "plain"])
 def test_it_finds_known_and_new_classes_and_sorts_more(clustering):
     found = Discoverer(6, clustering=clustering).fit(blobs(), LABELS)
     assert adjusted_rand_score(TRUTH, found.labels_) == 1
