@@ -92,7 +92,7 @@ def main() -> None:
     add("--labellings", nargs="+", choices=LABELLINGS, default=list(LABELLINGS))
     add("--given", action="store_true", help="give the true number of classes")
     add("--hdbscan", action="store_true", help="score t-SNE with HDBSCAN instead")
-    add("--epochs", type=int, default=20)
+    add("--epochs", type=int)
     add("--seed", type=int, default=0)
     add("--backbone", default="facebook/dinov2-small")
     add("--cache-dir")

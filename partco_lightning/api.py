@@ -16,6 +16,7 @@ from partco_lightning.errors import PartCoError, SettingError, require_integer
 from partco_lightning.hardware import Processor
 from partco_lightning.methods import Tuned
 from partco_lightning.methods.record import checkpoint_file, read_checkpoint
+from partco_lightning.methods.verdict import FEWEST_SPARED
 from partco_lightning.parts.options import PYTHON_ONLY, Options
 from partco_lightning.runs import settings
 from partco_lightning.runs.folder import choose_folder, claimed, folder_to_discover_in, keep_outside
@@ -29,6 +30,7 @@ from partco_lightning.sweeps.plan import Flags
 from partco_lightning.sweeps.request import EVERY_ROW, make_plan
 from partco_lightning.sweeps.running import run_sweep
 
+_EPOCHS = 20
 _BATCH_SIZE = 128
 _FEWEST_STEPS = 8
 
@@ -58,7 +60,8 @@ def discover(
         out: Folder for the results. By default a new one in `runs/`.
         labels: A CSV with the columns path and label, which overrides the folders.
         num_classes: Known and new classes together. By default it is estimated.
-        epochs: 0 gives a first answer without training. By default 20, or 0 with `previous`.
+        epochs: 0 gives a first answer without training. By default 20, or 0 with `previous` or
+            with under about 50 labelled images.
         backbone: By default DINOv2: the base model on a GPU, the small one on a CPU.
         cache_dir: Where tokens and part maps go. By default the user's cache folder.
         seed: Seeds the training and the clustering.
@@ -69,8 +72,8 @@ def discover(
         previous: An earlier run on this collection. Its model serves again, and its classes keep
             their names.
     """
-    usual_epochs = 20 if previous is None else 0
-    epochs = require_integer("epochs", usual_epochs if epochs is None else epochs, 0, 100_000)
+    if epochs is not None:
+        epochs = require_integer("epochs", epochs, 0, 100_000)
     seed = require_integer("seed", seed, 0, settings.MOST_SEED)
     count: Any = "auto"
     if num_classes not in (None, "auto"):
@@ -90,6 +93,8 @@ def discover(
     given |= {"label_column": str(label_column)}
     data = GCDDataModule(**given)
     data.batch_size = _batch_size(data.table(), count)
+    if epochs is None:
+        epochs = _usual_epochs(data) if earlier is None else 0
     data.detections()  # a faulty file is refused before any folder is made
     config = _complete(
         seed,
@@ -212,6 +217,14 @@ def _model_settings(
             f"is {backbone}, but the previous run's is {earlier.backbone}. Leave it out.",
         )
     return {"backbone": earlier.backbone, "init_from": str(earlier.checkpoint_file)}
+
+
+def _usual_epochs(data: GCDDataModule) -> int:
+    spared = len(data.table().labelled) - len(data.table_for_training().labelled)
+    if spared >= FEWEST_SPARED:
+        return _EPOCHS
+    say("Too few images are labelled to tell whether training helps, so none is done.")
+    return 0
 
 
 def _by_row(given: Any) -> Mapping[Any, Any]:

@@ -1,5 +1,6 @@
 import io
 import os
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from tests.support import making, miniatures
 collect_ignore = ["processes/scenarios.py", "gpu/stand_in.py", "released/write.py"]
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+# A background job ignores Ctrl+C, and so would the processes that our tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

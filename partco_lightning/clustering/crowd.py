@@ -97,7 +97,7 @@ def _fence(likeness: Tensor, labels: Tensor, label: int) -> Tensor:
 def _is_crowd(likeness: Tensor, reached: Tensor, labels: Tensor, label: int) -> bool:
     own, others = labels == label, (labels >= 0) & (labels != label)
     unlabelled = likeness[reached & (labels < 0)]
-    fewest = max(_LEAST_SHARE * (labels < 0).sum(), _LEAST_AMONG_OTHERS if others.any() else 1)
+    fewest = max(_LEAST_SHARE * int((labels < 0).sum()), _LEAST_AMONG_OTHERS if others.any() else 1)
     if len(unlabelled) < fewest or not (reached & own).any():
         return False
     if (reached & others).sum() > _MOST_INTRUDERS * others.sum():

@@ -67,6 +67,9 @@ class Discoverer(ClusterMixin, BaseEstimator):
     ['fox', 'fox', 'new_001', 'new_001']
     """
 
+    centres_: Tensor
+    rivals_: Rivals | None
+
     def __init__(
         self,
         num_classes: int | Literal["auto"] = "auto",

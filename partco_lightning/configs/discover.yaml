@@ -4,7 +4,8 @@ model:
   class_path: partco_lightning.methods.Tuned
   init_args:
     lr: 0.1
-    backbone_lr_scale: 0.1
+    backbone_lr_scale: 0.3
+    supervised_weight: 0.1
     entropy_weight: 1
     clustering: tree
 data:

@@ -94,8 +94,8 @@ class GCDDataModule(LightningDataModule):
         class_depth: For `folder`, how deep the classes' folders lie, such as 2 for site/species.
         label_column: For `folder`, the column of `labels` that holds them.
         boxes: With a zoom, a detector's boxes in MegaDetector's JSON, to use instead of ours.
-        spare_labels: The share of each class's labels that training does without. If the trained
-            model tells those images' classes worse than before, `Tuned` undoes its training.
+        spare_labels: The share of each class's labels that training does without. Unless the
+            trained model tells those images' classes clearly better, `Tuned` undoes its training.
     """
 
     def __init__(

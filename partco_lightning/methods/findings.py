@@ -7,6 +7,7 @@ from torch import Tensor
 
 from partco_lightning.clustering.doubt import Familiarity, Rivals
 from partco_lightning.errors import require_format
+from partco_lightning.methods.verdict import Verdict
 
 _KEY = "partco_findings"
 _FORMAT = 1
@@ -19,13 +20,13 @@ class Findings:
     Attributes:
         bursts: For each training image, the place of the one that stands for it. Both count in the
             order of `Table.by_content`.
-        training_undone: Whether the spare labels showed that training did harm.
+        training: What the spare labels showed of it. Unless it helped, it was undone.
     """
 
     rivals: Rivals | None = None
     familiarity: Familiarity | None = None
     bursts: Tensor | None = None
-    training_undone: bool | None = None
+    training: Verdict | None = None
 
     def store(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_KEY] = {
@@ -33,7 +34,7 @@ class Findings:
             "rivals": self.rivals and dict(vars(self.rivals)),
             "familiarity": self.familiarity and dict(vars(self.familiarity)),
             "bursts": self.bursts,
-            "training_undone": self.training_undone,
+            "training": self.training,
         }
 
     @classmethod
@@ -46,5 +47,5 @@ class Findings:
             saved["rivals"] and Rivals.of_state(saved["rivals"]),
             saved["familiarity"] and Familiarity.of_state(saved["familiarity"]),
             None if saved["bursts"] is None else saved["bursts"].cpu(),
-            saved["training_undone"],
+            saved["training"],
         )

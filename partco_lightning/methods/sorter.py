@@ -243,8 +243,9 @@ class Sorter(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.record.store(checkpoint)
-        for extra in filter(None, (self.zoom_rule, self.portrait, self.findings)):
-            extra.store(checkpoint)
+        for extra in (self.zoom_rule, self.portrait, self.findings):
+            if extra is not None:
+                extra.store(checkpoint)
         if self.count_estimate is not None:
             checkpoint[SAVED_ESTIMATE] = self.count_estimate.scores
 

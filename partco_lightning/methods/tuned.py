@@ -11,12 +11,12 @@ from partco_lightning.distributed import from_rank_zero, gather_views
 from partco_lightning.errors import PartCoError
 from partco_lightning.features.views import View
 from partco_lightning.methods import losses
-from partco_lightning.methods.harm import did_harm
 from partco_lightning.methods.heads import unit
 from partco_lightning.methods.pseudo_labels import batch_shares, find_pseudo_labels
 from partco_lightning.methods.record import ModelRecord
 from partco_lightning.methods.simgcd import SimGCD
 from partco_lightning.methods.starting import EarlierRun
+from partco_lightning.methods.verdict import judge_training
 from partco_lightning.runtime import run_seed
 
 _CLUSTER_AT = (0.15, 0.35, 0.55, 0.75)  # shares of the run
@@ -94,18 +94,18 @@ class Tuned(SimGCD):
 
     def on_train_end(self) -> None:
         if self.data.spare_labels and self.global_step:
-            self._undo_if_harmful()
+            self._undo_unless_it_helped()
         super().on_train_end()
 
-    def _undo_if_harmful(self) -> None:
+    def _undo_unless_it_helped(self) -> None:
         trained, labels = self._by_content(self.features())
         untrained, dim = trained.clone(), self.backbone.dim
         untrained[:, :dim] = trained[:, dim : 2 * dim]
         taught, bursts = self._taught_labels(labels.device), self.bursts_on(labels.device)
-        self.findings.training_undone = from_rank_zero(
-            lambda: did_harm(untrained, trained, labels, taught, self._discoverer(0), bursts)
+        self.findings.training = from_rank_zero(
+            lambda: judge_training(untrained, trained, labels, taught, self._discoverer(0), bursts)
         )
-        if self.findings.training_undone:
+        if self.findings.training in ("no gain", "harmed"):
             self.backbone.thaw(self.pretrained)
             self._centres_at = -1
 

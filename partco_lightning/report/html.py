@@ -33,6 +33,7 @@ def write_report(outcome: Outcome, pictures: dict[str, bytes], path: Path) -> No
     page = environment.get_template("report.html").render(
         data=_page_data(outcome),
         record=record,
+        training=outcome.findings.training,
         plausible=outcome.estimate and outcome.estimate.plausible,
         warnings=outcome.warnings,
         untrained=outcome.untrained,

@@ -35,7 +35,7 @@ def signs_of_collapse(outcome: Outcome) -> list[str]:
 
 
 def signs_of_harm(outcome: Outcome) -> list[str]:
-    if outcome.findings.training_undone:
+    if outcome.findings.training == "harmed":
         return [
             "Training did harm: labelled images that it had not seen were sorted worse after it. "
             "It is undone, so this is the untrained answer."

@@ -46,7 +46,7 @@ class PreviousRun:
             )
         say(f"{len(table) - seen:,} images are new since {self.results.folder}.")
         host.portrait = Portrait.of(self._checkpoint)
-        host.zoom_rule = host.portrait and ZoomRule.of(self._checkpoint)
+        host.zoom_rule = None if host.portrait is None else ZoomRule.of(self._checkpoint)
         host.data.earlier_rows = [row for row, name in enumerate(names) if name is not None]
         if keeps_classes and 2 * seen >= len(table):
             host.anchors = _anchors(table, names)

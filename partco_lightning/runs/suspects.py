@@ -29,8 +29,9 @@ def _doubtful_labels(outcome: Outcome) -> list[tuple[str, str, str]]:
     images, labels, names = outcome.images, outcome.labels, outcome.record.names
     classes = labels.where(labels >= 0, images.clusters)
     wrong = likely_wrong(images.features.float(), classes, labels >= 0)
+    rows, given = images.ids.tolist(), labels.tolist()
     return [
-        (outcome.table.paths[images.ids[place]], names[labels[place]], names[suggested])
+        (outcome.table.paths[rows[place]], names[given[place]], names[suggested])
         for place, suggested in wrong.items()
     ]
 

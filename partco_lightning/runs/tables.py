@@ -52,7 +52,7 @@ def write_tables(outcome: "Outcome", folder: Path, checkpoint: str) -> None:
         "num_classes_estimated": record.estimator is not None,
         "num_classes_range": outcome.estimate and outcome.estimate.plausible,
         "estimator": record.estimator,
-        "training_undone": outcome.findings.training_undone,
+        "training": outcome.findings.training,
         "labelled": len(labelled_rows),
         "unlabelled": len(images.ids),
         "split_hash": table.split_hash(),

@@ -184,6 +184,10 @@ def _tell(outcome: Outcome, feed: ImageFeed, folder: Path, report: Path) -> None
         say(f"Untrained, by k-means on the starting features: {_listed(outcome.untrained)}.")
     for line in further_scores(outcome):
         say(line)
+    if outcome.findings.training == "helped":
+        say("Training helped: labelled images that it had not seen were sorted better after it.")
+    if outcome.findings.training == "no gain":
+        say("Training is undone, since labelled images that it had not seen show no clear gain.")
     if outcome.unfamiliar:
         say(f"{len(outcome.unfamiliar):,} images are unlike any class, and marked `unfamiliar`.")
     say(f"Results are in {folder}." + (f" Open {report}." if report.exists() else ""))

@@ -10,14 +10,14 @@ import torch
 from PIL import Image
 from sklearn.metrics import adjusted_rand_score
 
-from partco_lightning import PartCoError, Results, discover, predict
+from partco_lightning import Discoverer, PartCoError, Results, discover, predict
 from partco_lightning.backbones import Backbone
 from partco_lightning.datasets.detections import read_detections
 from partco_lightning.errors import PartCoWarning
 from partco_lightning.features.portrait import Portrait
-from partco_lightning.methods import Tuned
+from partco_lightning.methods.verdict import judge_training
 from tests.support.commands import checkpoint, metrics, partco, rows
-from tests.support.making import photo, save, write_photos, write_vit
+from tests.support.making import make_data, photo, save, write_photos, write_vit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(count as foreground|no positive pair)")
 
@@ -191,28 +191,46 @@ def test_wrong_labels_and_copies_are_listed(photos, vit):
     assert len(set(results.bursts)) == len(results) - 1
 
 
-def test_training_that_did_harm_is_undone(tmp_path, vit, monkeypatch):
-    photos = write_photos(tmp_path / "photos", each=24)
-    monkeypatch.setattr(Portrait, "favoured", lambda *_: Portrait(with_hues=False))
+@pytest.mark.filterwarnings("ignore:Training did harm")
+@pytest.mark.parametrize("verdict", ["helped", "no gain", "harmed"])
+def test_training_stays_only_where_it_helped(tmp_path, vit, monkeypatch, verdict):
+    photos = write_photos(tmp_path / "photos", classes=4, each=40)
+    monkeypatch.setattr("partco_lightning.methods.tuned.judge_training", lambda *_: verdict)
     untrained = discover(photos, "untrained", backbone=vit, epochs=0)
-    kept = discover(photos, "kept", backbone=vit, epochs=1)
-    assert metrics(kept)["training_undone"] is False
+    run = discover(photos, "run", backbone=vit, epochs=1)
+    assert metrics(run)["training"] == verdict
+    assert any("did harm" in text for text in metrics(run)["warnings"]) == (verdict == "harmed")
+    is_untrained = np.array_equal(Results(run).embeddings, Results(untrained).embeddings)
+    assert is_untrained == (verdict != "helped")
 
-    def with_noise(host, images):
-        pretrained = host.backbone.class_tokens(images, host.pretrained)[0]
-        now = host.backbone.vit.blocks[-1].attn.proj.weight
-        has_moved = not torch.equal(now, host.pretrained[-1].attn.proj.weight)
-        trained = 50 * torch.randn_like(pretrained) if has_moved else pretrained
-        return torch.cat([trained, pretrained], dim=1)
 
-    monkeypatch.setattr(Tuned, "forward", with_noise)
-    with pytest.warns(PartCoWarning, match="Training did harm"):
-        undone = discover(photos, "undone", backbone=vit, epochs=1)
-    assert metrics(undone)["training_undone"] is True
-    assert names(undone) == names(untrained)
-    for name, weights in checkpoint(untrained)["state_dict"].items():
-        if name.startswith("backbone"):
-            assert torch.equal(checkpoint(undone)["state_dict"][name], weights)
+def test_spare_labels_tell_better_features_from_worse():
+    truth = torch.arange(240) % 4
+    centres = torch.randn(4, 32)[truth]
+    clear, blurred = (centres + noise * torch.randn(240, 32) for noise in (0.5, 4))
+    labels = truth.where(torch.arange(240) < 120, -1)
+
+    def verdict(before, after, spared=40):
+        taught = labels.where(torch.arange(240) >= spared, -1)
+        return judge_training(before, after, labels, taught, Discoverer(4), None)
+
+    assert verdict(blurred, clear) == "helped"
+    assert verdict(clear, blurred) == "harmed"
+    assert verdict(clear, clear + 0.05 * torch.randn(240, 32)) == "no gain"
+    assert verdict(clear, blurred, spared=9) is None
+
+
+def test_training_never_sees_the_spare_labels(tmp_path):
+    data = make_data(write_photos(tmp_path / "photos", each=20), spare_labels=0.2)
+    labels, taught = data.table().labels, data.table_for_training().labels
+    assert np.bincount(labels[labels != taught]).tolist() == [2, 2, 2]
+    data.setup("fit")
+    for batch in data.train_dataloader():
+        assert batch.labels.tolist() == taught[batch.ids].tolist()
+
+
+def test_few_labels_mean_no_training_by_default(photos, vit):
+    assert checkpoint(discover(photos, backbone=vit))["global_step"] == 0
 
 
 def test_the_embedder_of_a_run_gives_its_portraits(photos, vit, monkeypatch):

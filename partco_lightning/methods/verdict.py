@@ -1,24 +1,28 @@
-"""Whether training made a sorting worse, by labels that it never saw."""
+"""Whether training made a sorting better, by labels that it never saw."""
 
 import math
+from typing import Literal
 
 from torch import Tensor
 
 from partco_lightning.clustering.discoverer import Discoverer
 
-_FEWEST_SPARED = 5
-_MOST_LOSS = 1.5  # standard errors
-_LEAST_HARM = 0.01
+Verdict = Literal["helped", "no gain", "harmed"]
+
+FEWEST_SPARED = 10
+# Spare labels speak for the known classes alone, and a small gain there costs the new ones more.
+_LEAST_CHANGE = 0.1
+_STANDARD_ERRORS = 2
 
 
-def did_harm(
+def judge_training(
     before: Tensor,
     after: Tensor,
     labels: Tensor,
     taught: Tensor,
     discoverer: Discoverer,
     groups: Tensor | None,
-) -> bool | None:
+) -> Verdict | None:
     """None if too few labels were spared to tell.
 
     Args:
@@ -30,7 +34,7 @@ def did_harm(
         groups: Near copies, which count as one.
     """
     is_spared = (labels >= 0) & (taught < 0)
-    if is_spared.sum() < _FEWEST_SPARED:
+    if is_spared.sum() < FEWEST_SPARED:
         return None
 
     def chance_of_own_class(points: Tensor) -> Tensor:
@@ -39,5 +43,8 @@ def did_harm(
         return chances.gather(1, labels[is_spared, None])[:, 0]
 
     gains = chance_of_own_class(after) - chance_of_own_class(before)
-    standard_error = gains.std() / math.sqrt(len(gains))
-    return bool(gains.mean() < min(-_MOST_LOSS * standard_error, -_LEAST_HARM))
+    standard_error = float(gains.std()) / math.sqrt(len(gains))
+    gain = float(gains.mean())
+    if abs(gain) < max(_STANDARD_ERRORS * standard_error, _LEAST_CHANGE):
+        return "no gain"
+    return "helped" if gain > 0 else "harmed"
