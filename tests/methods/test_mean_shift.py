@@ -11,7 +11,7 @@ from partco_lightning import gcd_accuracy
 from partco_lightning.hardware import Processor
 from partco_lightning.methods import CMS, mean_shift
 from partco_lightning.methods.mean_shift import Kernel
-from partco_lightning.runs.writing import predict_training_images
+from partco_lightning.runs.answering import LastAnswer
 from tests.support.making import make_data
 
 KERNEL = Kernel(neighbours=8, step=0.5)
@@ -90,6 +90,6 @@ def test_the_host_counts_by_the_tree(vit, cub):
 
 def test_a_k_means_takes_its_place_if_asked_for(vit, cub):
     host = untrained(vit, cub, clustering="balanced")
-    found = predict_training_images(host)
+    found = LastAnswer().find(host)
     assert torch.equal(found.clusters, torch.cdist(found.features, host.centres).argmin(dim=1))
     assert len(found.clusters.unique()) == 6

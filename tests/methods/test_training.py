@@ -13,7 +13,7 @@ from lightning import Callback, seed_everything
 from partco_lightning import PartCoCallback
 from partco_lightning.methods import CMS, Frozen, SimGCD, SPTNet, losses
 from partco_lightning.parts import recipes
-from partco_lightning.runs.writing import predict_training_images
+from partco_lightning.runs.answering import LastAnswer
 from tests.support import miniatures
 from tests.support.hosts import HOSTS, part_loss, small_host
 from tests.support.making import make_data, make_trainer, same_weights
@@ -56,7 +56,7 @@ def reordered(table):
 
 def outcome(host):
     """Every weight and buffer, and the cluster of each image."""
-    clusters = predict_training_images(host).clusters[host.data.table().by_content()]
+    clusters = LastAnswer().find(host).clusters[host.data.table().by_content()]
     return {**host.state_dict(), "clusters": clusters}
 
 
