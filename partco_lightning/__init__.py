@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from partco_lightning.metrics import gcd_accuracy
     from partco_lightning.parts.module import PartCo
     from partco_lightning.parts.whole_view import WholeFirstView
+    from partco_lightning.plugin.caching import cache_tokens
     from partco_lightning.plugin.callback import PartCoCallback
     from partco_lightning.plugin.mixin import PartCoLoss
     from partco_lightning.runs.embedder import Embedder
@@ -31,6 +32,7 @@ __all__ = [
     "PartCoWarning",
     "Results",
     "WholeFirstView",
+    "cache_tokens",
     "discover",
     "gcd_accuracy",
     "predict",
@@ -46,6 +48,7 @@ _GUEST = {
     "PartCoLoss": "plugin.mixin",
     "PartCoWarning": "errors",
     "WholeFirstView": "parts.whole_view",
+    "cache_tokens": "plugin.caching",
 }
 _PRODUCT = {
     "Discoverer": "clustering.discoverer",

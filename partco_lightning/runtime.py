@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from partco_lightning.distributed import rank
 from partco_lightning.queueing import on_cpu
 
+TORCH_VERSION = tuple(int(number) for number in torch.__version__.split(".")[:2])
 _PIECE_ROWS, _ROUND_ROWS = 2048, 256
 
 
@@ -60,6 +61,19 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             part.training = mode
 
 
+@contextmanager
+def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile `module` computes `forward`, and its hooks still run."""
+    own = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own
+
+
 def say(message: str) -> None:
     """One line for the user, from rank 0."""
     if rank() == 0 and os.environ.get("LOCAL_RANK", "0") == "0":  # also before the ranks meet
@@ -81,16 +95,16 @@ def progress(steps: Iterable[Any] | None, what: str, total: int | None = None) -
 
 def full_precision(like: Tensor) -> torch.autocast:
     """Switch autocast off: similarities divided by 0.07 need more than 8 bits."""
-    if on_cpu(like) and torch.__version__.startswith("1.10."):  # whose general form warns
+    if on_cpu(like) and TORCH_VERSION == (1, 10):  # whose general form warns
         return torch.cpu.amp.autocast(enabled=False)
     return torch.autocast(like.device.type, enabled=False)
 
 
 def product_dtype(like: Tensor) -> torch.dtype:
     """The number format in which a matrix product of `like` is computed now."""
-    kind = like.device.type
-    casts = torch.is_autocast_enabled(kind) and like.dtype != torch.float64
-    return torch.get_autocast_dtype(kind) if casts else like.dtype
+    empty = like.new_empty(0, 0, dtype=torch.float)  # every version of torch answers this way
+    cast = torch.mm(empty, empty).dtype
+    return like.dtype if cast == torch.float or like.dtype == torch.float64 else cast
 
 
 def by_pieces(function: Callable[..., Tensor], *columns: Tensor) -> Tensor:

@@ -10,10 +10,12 @@ from timm.layers import to_2tuple
 from torch import Tensor, nn
 
 from partco_lightning.backbones.architecture import Architecture, build_vit
-from partco_lightning.backbones.attention import fusing_is_slow, is_plain, run_plain
+from partco_lightning.backbones.attention import fusing_is_slow
 from partco_lightning.backbones.last_block import LastBlock, chunk_size
 from partco_lightning.backbones.loading import load_vit
+from partco_lightning.backbones.plain_block import read_block
 from partco_lightning.backbones.source import BackboneSource, ForwardPass
+from partco_lightning.backbones.timm_blocks import is_plain, run_plain
 from partco_lightning.errors import PartCoError
 from partco_lightning.files import fingerprint
 
@@ -74,9 +76,10 @@ class Backbone(nn.Module):
 
     def _pooled(self, tail: Any, images: Tensor, entering: Tensor, grid: Grid) -> Tensor:
         blocks, last = tail or self.vit.blocks[self.cut :], None
-        tokens = self._run(blocks[:-1] if self._shortcuts else blocks, entering, grid, self.cut)
-        if self._shortcuts:
-            last = LastBlock(blocks[-1], tokens)
+        plain = read_block(blocks[-1]) if self._shortcuts else None
+        tokens = self._run(blocks if plain is None else blocks[:-1], entering, grid, self.cut)
+        if plain is not None:
+            last = LastBlock(plain, tokens)
             pooled = self.vit.norm(last.class_token())
         elif self.pools_by_attention:
             pooled = self.vit.pool(self.vit.norm(tokens))
@@ -164,7 +167,7 @@ class Backbone(nn.Module):
         angles = None if rope is None else rope.get_embed(shape=grid)
         per_block = getattr(self.vit, "rope_mixed", False)
         pieces = []
-        at_once = chunk_size(tokens, on_cpu=max(1, _CPU_TOKENS // tokens.shape[1]))
+        at_once = chunk_size(tokens, for_cpu=max(1, _CPU_TOKENS // tokens.shape[1]))
         for some in tokens.split(at_once):
             some = some.to(self.vit.patch_embed.proj.weight.dtype)
             for index, block in enumerate(blocks, first):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from partco_lightning import distributed
+from partco_lightning.backbones.foreign.cached_path import cached_path_of, view_keys
 from partco_lightning.backbones.matching import sketch
 from partco_lightning.backbones.seam import PatchSource, Sighting
 from partco_lightning.errors import PartCoError
@@ -41,6 +43,7 @@ class Mapper:
         self._carried_parts: tuple[int, int] | None = None
         self._by_id: MapsById | None = None
         self._frozen: nn.Module | None = None
+        self._of_cached_views: dict[bytes, Tensor] = {}
 
     def use_stored(self, parts: PartMaps) -> None:
         """Trust the maps that batches carry."""
@@ -71,6 +74,7 @@ class Mapper:
     def load(self, state: dict[str, Any]) -> None:
         if state["labeller"] is not None:
             self.labeller = Labeller(**state["labeller"])
+            self._of_cached_views = {}
         if state["frozen"] is not None:
             self._frozen = self.source.freeze().eval()
             self._frozen.load_state_dict(state["frozen"])
@@ -86,8 +90,10 @@ class Mapper:
             dataset = getattr(self.loader, "dataset", None)
             self._by_id = MapsById(self.options.maps, dataset, self.options.order)
             self.origin = f"stored in {self._by_id.origin}"
-        maps = mirrored_where(self._by_id.of(batch.ids), which_are_mirrored(batch.images))
-        if not sighting.unchanged:
+        path = cached_path_of(self.vit) if batch.holds_tokens else None
+        marked = batch.images if path is None else path.top_rows_of(sighting.images)
+        maps = mirrored_where(self._by_id.of(batch.ids), which_are_mirrored(marked))
+        if not sighting.unchanged and not batch.holds_tokens:
             maps = fitted(maps, sketch(batch.images), sighting.images)
         return maps, self._by_id.parts.num_parts
 
@@ -102,17 +108,32 @@ class Mapper:
     def _on_the_fly(
         self, batch: FirstViewBatch, sighting: Sighting, rows: Tensor
     ) -> tuple[Tensor, tuple[int, int]]:
-        self.origin = "mapped in each step"
+        self.origin = "mapped once for each view" if batch.holds_tokens else "mapped in each step"
         if self._frozen is None:
             self._frozen = self.source.freeze().eval()
         self._frozen.to(self._device)
         with torch.no_grad():
             labeller = self.labeller or self._fit(batch, sighting)
             labeller = self.labeller = labeller.to(self._device)
-            # One image stands in for none, since not every ViT takes an empty batch.
-            at_least_one = rows if len(rows) else rows.new_zeros(1)
-            maps = labeller(self.source.frozen_tokens(self._frozen, at_least_one))
-        return maps[: len(rows)].flatten(2).cpu(), labeller.num_parts
+        if not len(rows):  # not every ViT takes an empty batch
+            patches = math.prod(self.source.grid())
+            return torch.zeros(0, 2, patches, dtype=torch.uint8), labeller.num_parts
+        if batch.holds_tokens:
+            return self._remembered(view_keys(batch.images), rows), labeller.num_parts
+        return self._mapped(rows), labeller.num_parts
+
+    def _remembered(self, keys: list[bytes], rows: Tensor) -> Tensor:
+        """Cached views come again, and to map them costs more than the rest of the step."""
+        known = self._of_cached_views
+        new = [row for row in rows.tolist() if keys[row] not in known]
+        if new:
+            known.update(zip((keys[row] for row in new), self._mapped(torch.tensor(new))))
+        return torch.stack([known[keys[row]] for row in rows.tolist()])
+
+    @torch.no_grad()
+    def _mapped(self, rows: Tensor) -> Tensor:
+        assert self.labeller is not None and self._frozen is not None
+        return self.labeller(self.source.frozen_tokens(self._frozen, rows)).flatten(2).cpu()
 
     def _fit(self, batch: FirstViewBatch, sighting: Sighting) -> Labeller:
         from_loader = can_sample(self.loader) and self.loader_yields_batches and sighting.unchanged

@@ -16,6 +16,7 @@ from partco_lightning.parts.logits import first_view_logits
 from partco_lightning.parts.mapper import Mapper
 from partco_lightning.parts.options import Options
 from partco_lightning.parts.reading import FirstViewBatch, read_batch
+from partco_lightning.parts.thinning import thinned
 from partco_lightning.queueing import candidates, send
 from partco_lightning.runtime import derive_seed, full_precision, own_random_stream, say
 
@@ -134,6 +135,12 @@ class PartCo(nn.Module):
         if not self._introduced:
             self._introduce(sighting, logits, num_parts)
         self._steps += 1
+        if options.patches_per_part is not None:
+            finest, seed = (
+                _ORDERS[options.order][-1],
+                derive_seed(self._seed, self._steps, "patches"),
+            )
+            maps = thinned(maps, finest, options.patches_per_part, seed)
         projected = self._project_foreground(maps, rows, batch.first_row)
         losses = []
         for order in _ORDERS[options.order]:

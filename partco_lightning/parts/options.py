@@ -50,6 +50,8 @@ class Options:
         num_parts: How many parts to find. `auto` is the paper's rule, and `fine` gives about seven.
         foreground: `component` is the paper's first principal component. `attention` checks that
             against the class token's attention, and finds small objects too.
+        patches_per_part: Read only so many patches of each part, drawn anew in each step. It is
+            quicker, and no longer the exact loss.
     """
 
     weight: float = 1.0
@@ -66,6 +68,7 @@ class Options:
     token_dim: int | None = None
     num_parts: PartCount = "auto"
     foreground: Foreground = "component"
+    patches_per_part: int | None = None
 
     def __post_init__(self) -> None:
         require_range("weight", self.weight, 0)
@@ -79,6 +82,8 @@ class Options:
             require_choice("num_parts", self.num_parts, ("auto", "fine"))
         else:
             require_integer("num_parts", self.num_parts, 2, MOST_GIVEN_PARTS)
+        if self.patches_per_part is not None:
+            require_integer("patches_per_part", self.patches_per_part, 1, 65_536)
         if self.kmeans == "faiss" and not has_faiss():
             raise PartCoError("kmeans is 'faiss', which is not installed. Choose torch or auto.")
         if self.maps is not None and self.order == "both":

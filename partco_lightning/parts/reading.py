@@ -38,12 +38,16 @@ class FirstViewBatch(NamedTuple):
     part_maps: Tensor | None
     sketches: Tensor | None
 
+    @property
+    def holds_tokens(self) -> bool:
+        return self.images.ndim == 3
+
 
 def read_batch(batch: Any, reader: BatchReader | None) -> FirstViewBatch:
     """Labels of unlabelled images are dropped here, since SimGCD's batches carry the true ones."""
     try:
         views, labels, ids, is_labelled = batch if reader is None else _with_ids(reader(batch))
-        images = views if isinstance(views, Tensor) and views.ndim == 4 else views[0]
+        images = views if isinstance(views, Tensor) and views.ndim in (3, 4) else views[0]
         labels, is_labelled = torch.as_tensor(labels), torch.as_tensor(is_labelled)
     except (TypeError, ValueError, KeyError, IndexError, AttributeError, RuntimeError) as error:
         raise PartCoError(f"Cannot read the batch {describe(batch)}: {error}. {_REMEDY}") from error

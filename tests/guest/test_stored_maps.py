@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
-from partco_lightning import PartCo, PartCoError, PartCoWarning, WholeFirstView
+from partco_lightning import PartCo, PartCoError, PartCoWarning, WholeFirstView, cache_tokens
 from tests.guest.stand_ins import CLASSES, GRID, KNOWN, PATCH, SIZE, ViT, picture
 
 MEAN, STD, IMAGES = (0.4, 0.5, 0.6), (0.2, 0.25, 0.3), 24
@@ -100,6 +100,25 @@ def test_the_first_view_is_the_whole_image_either_way_round_and_the_second_is_th
         mirrored.append(torch.allclose(first, whole.flip(-1), atol=1e-4))
         assert mirrored[-1] or torch.allclose(first, whole, atol=1e-4)
         assert torch.equal(second, own[1])
+    assert set(mirrored) == {True, False}
+
+
+def test_stored_maps_face_as_the_cached_views_do():
+    vit = ViT()
+    loader = cache_tokens(vit, DataLoader(Merged(WholeFirstView(TwoCrops())), IMAGES))
+    partco = PartCo(vit, loader, maps={index: true_map(index) for index in range(IMAGES)})
+    batch, asked, source = next(iter(loader)), [], partco._mapper.source
+    patch_tokens = source.patch_tokens
+    source.patch_tokens = lambda rows, mask: asked.append(mask) or patch_tokens(rows, mask)
+    features = vit(torch.cat(batch[0]))
+    partco(batch)
+    mirrored = []
+    for index, found, mask in zip(batch[2].tolist(), features, asked[0]):
+        pixels = transforms.Normalize(MEAN, STD)(transforms.ToTensor()(picture(index)))
+        distances = (vit(torch.stack([pixels, pixels.flip(-1)])) - found).norm(dim=1)
+        mirrored.append(bool(distances.argmin()))
+        expected = true_map(index)[:, :: -1 if mirrored[-1] else 1] > 0
+        assert (mask.view(GRID, GRID).numpy() == expected).all()
     assert set(mirrored) == {True, False}
 
 

@@ -6,7 +6,7 @@ perhaps a norm after them.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -44,6 +44,11 @@ def dissect(vit: nn.Module) -> Anatomy:
     start = training.index(True) if any(training) else len(blocks) - 1
     all_trains = start == 0 or _trains(cutter)
     return Anatomy(cutter, blocks, norm, [] if all_trains else blocks[start:])
+
+
+def first_item(output: Any) -> Any:
+    """Blocks take and return their tokens alone, or in front of other things."""
+    return output[0] if isinstance(output, (tuple, list)) else output
 
 
 def _is_block(module: nn.Module) -> bool:

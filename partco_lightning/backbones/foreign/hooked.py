@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from partco_lightning.backbones.foreign.anatomy import OTHER_SHAPES, dissect
+from partco_lightning.backbones.foreign.anatomy import OTHER_SHAPES, dissect, first_item
+from partco_lightning.backbones.foreign.cached_path import CachedPass, cached_path_of
 from partco_lightning.backbones.foreign.layout import Layout, find_layout
 from partco_lightning.backbones.matching import locate
 from partco_lightning.backbones.seam import MOST_PASSES, Sighting, refuse_replica, unwrapped
@@ -24,9 +25,13 @@ _HOOKS_GET_KEYWORDS = (
 
 @dataclass(eq=False)
 class _Pass:
-    """What one forward pass left behind. `cut` and `entering` serve to find the layout."""
+    """What one forward pass left behind. `cut` and `entering` serve to find the layout.
+
+    In a pass from cached tokens, `pixels` is one stand-in image.
+    """
 
     pixels: Tensor
+    cached: CachedPass | None
     cut: Any = None
     entering: Any = None
     tail_inputs: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
@@ -34,10 +39,9 @@ class _Pass:
     norm_input: Any = None
     norm_output: Any = None
 
-
-def _first(output: Any) -> Any:
-    """Blocks take and return their tokens alone, or in front of other things."""
-    return output[0] if isinstance(output, (tuple, list)) else output
+    @property
+    def images(self) -> Tensor:
+        return self.pixels if self.cached is None else self.cached.tokens
 
 
 class HookedViT:
@@ -62,10 +66,10 @@ class HookedViT:
         self._passes, self._chosen, self._watching = [], None, False
 
     def select(self, first_view: Tensor) -> Sighting:
-        sighting = locate([seen.pixels for seen in self._passes], first_view)
+        sighting = locate([seen.images for seen in self._passes], first_view)
         chosen = self._passes[sighting.passes_before]
         self._chosen = (chosen, sighting.rows)
-        if not self._final_patches(chosen).requires_grad:
+        if not self._final_tokens(chosen).requires_grad:
             raise PartCoError(
                 "The ViT's patch tokens have no gradient, so the part loss could not train it. Let "
                 "its last block train, and give gradient checkpointing use_reentrant=False."
@@ -79,7 +83,12 @@ class HookedViT:
     def patch_tokens(self, rows: Tensor, mask: Tensor) -> Tensor:
         assert self._chosen is not None
         chosen, first_view = self._chosen
-        tokens = self._final_patches(chosen).flatten(1, 2)[first_view][rows][mask]
+        if chosen.cached is None or chosen.cached.last_block is None:
+            tokens = self._final_patches(chosen).flatten(1, 2)[first_view][rows][mask]
+        else:
+            tokens = self._computed_now(
+                chosen, torch.arange(len(chosen.images))[first_view][rows], mask
+            )
         return tokens.to(self._cutter.weight.dtype)  # the host's autocast may have ended
 
     def freeze(self) -> nn.Module:
@@ -92,7 +101,7 @@ class HookedViT:
     def frozen_tokens(self, frozen: Any, rows: Tensor) -> Tensor:
         assert self._chosen is not None
         chosen, first_view = self._chosen
-        rows = torch.arange(len(chosen.pixels), device=rows.device)[first_view][rows]
+        rows = torch.arange(len(chosen.images), device=rows.device)[first_view][rows]
         if not self._tail:
             watcher = HookedViT(frozen, self._layout)
             tokens = watcher.dense(chosen.pixels[rows])
@@ -101,10 +110,11 @@ class HookedViT:
         *blocks, norm = frozen
         by_image = self._layout.by_image
         entering = chosen.tail_inputs[0][0][0]
-        tokens = by_image(by_image(_first(entering))[rows])
+        tokens = by_image(by_image(first_item(entering))[rows])
+        tokens = tokens if chosen.cached is None else tokens.to(self._cutter.weight.dtype)
         for block, (args, kwargs) in zip(blocks, chosen.tail_inputs):
             given = [tokens] if isinstance(entering, list) else tokens
-            tokens = _first(block(given, *args[1:], **kwargs))
+            tokens = first_item(block(given, *args[1:], **kwargs))
         if chosen.norm_output is not None:
             tokens = norm(tokens)
         return self._on_grid(chosen, by_image(tokens))
@@ -118,8 +128,22 @@ class HookedViT:
         finally:
             self._passes, self._watch_all, self._watching = kept, False, False
 
+    def _computed_now(self, seen: _Pass, rows: Tensor, mask: Tensor) -> Tensor:
+        """Patch tokens that the cached path left out."""
+        assert seen.cached is not None and seen.cached.last_block is not None
+        if not mask.any():
+            return self._cutter.weight.new_zeros(0, self.dim)
+        wanted = mask.new_zeros(len(mask), seen.images.shape[1])
+        self._layout.patches(wanted, mask.shape[1]).copy_(mask)
+        tokens = seen.cached.last_block.chosen_tokens(rows, wanted)
+        return tokens if self._norm is None or seen.norm_output is None else self._norm(tokens)
+
     def _final_patches(self, seen: _Pass) -> Tensor:
-        """(images, rows, columns, dim), after the final norm if that covered them."""
+        """(images, rows, columns, dim)."""
+        return self._on_grid(seen, self._final_tokens(seen))
+
+    def _final_tokens(self, seen: _Pass) -> Tensor:
+        """(images, tokens, dim), after the final norm if that covered them."""
         if not isinstance(seen.last_output, Tensor):
             raise PartCoError(
                 f"The last block of {type(self.vit).__name__} did not run. Give PartCo the image "
@@ -131,7 +155,7 @@ class HookedViT:
         if seen.norm_output is not None:
             swapped = _axes_were_swapped(seen.last_output, seen.norm_input)
             tokens = seen.norm_output.transpose(0, 1) if swapped else seen.norm_output
-        return self._on_grid(seen, self._layout.by_image(tokens))
+        return self._layout.by_image(tokens)
 
     def _on_grid(self, seen: _Pass, tokens: Tensor) -> Tensor:
         rows, columns = self._grid(seen)
@@ -168,7 +192,11 @@ class HookedViT:
         self._watching = self._watch_all or torch.is_grad_enabled()
         if self._watching:
             refuse_replica(cutter, self._cutter)
-            seen = _Pass(args[0], None if self._layout.confirmed else cut)
+            path = cached_path_of(self.vit)
+            cached = None if path is None else path.running
+            if cached is not None:
+                self._layout = cached.layout._replace(confirmed=True)
+            seen = _Pass(args[0], cached, None if self._layout.confirmed else cut)
             self._passes = [*self._passes[1 - MOST_PASSES :], seen]
 
     def _saw_block(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -177,7 +205,7 @@ class HookedViT:
         if block is not self._blocks[0]:
             self._passes[-1].tail_inputs.append((args, dict(kwargs)))
         elif not self._layout.confirmed:
-            self._passes[-1].entering = _first([*args, *kwargs.values()][0])
+            self._passes[-1].entering = first_item([*args, *kwargs.values()][0])
 
     def _saw_block_in_torch_1(self, block: nn.Module, args: tuple[Any, ...]) -> None:
         """Its hooks are not given the keyword arguments, which the calling frame holds."""
@@ -186,7 +214,7 @@ class HookedViT:
 
     def _saw_last_block(self, _: nn.Module, args: Any, output: Any) -> None:
         if self._watching:
-            self._passes[-1].last_output = _first(output)
+            self._passes[-1].last_output = first_item(output)
 
     def _saw_norm(self, _: nn.Module, args: Any, output: Tensor) -> None:
         """Only a norm over all tokens counts; CLIP's covers the class token alone."""

@@ -1,0 +1,178 @@
+"""The token cache for a host with its own ViT and loader."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from partco_lightning.backbones.foreign.cached_path import CachedPath, view_keys
+from partco_lightning.backbones.foreign.prefix import Prefix
+from partco_lightning.backbones.foreign.trial import Trial, as_stored
+from partco_lightning.backbones.last_block import chunk_size
+from partco_lightning.backbones.seam import unwrapped
+from partco_lightning.errors import PartCoError, require_integer
+from partco_lightning.parts.sampling import can_sample
+from partco_lightning.plugin.draws import CachedDraws, set_views_aside, views_in
+from partco_lightning.runtime import derive_seed, evaluating, own_random_stream, progress, say
+
+_MOST_DRAWS = 1000
+_DRAWN_AT_ONCE = 32
+_TRIED_IMAGES = 4
+
+
+def cache_tokens(
+    backbone: nn.Module,
+    loader: DataLoader[Any],
+    draws: int = 4,
+    folder: str | os.PathLike[str] | None = None,
+    all_tokens: bool = False,
+) -> DataLoader[Any]:
+    """Run the ViT's frozen blocks once, and return a loader that yields their tokens.
+
+    Its batches are those of `loader`, with (tokens, dim) in place of each view's pixels. From now
+    on the ViT takes either.
+
+    Args:
+        backbone: The ViT, on its device, with its weights loaded and its early blocks frozen.
+        loader: The training DataLoader. Its sampler, batch size and `collate_fn` carry over.
+        draws: How often each image goes through your augmentation. Training sees those draws only.
+        folder: Where the tokens lie until the process ends. By default the temporary folder.
+        all_tokens: Compute the last block for every token, for a loss that reads patch tokens.
+    """
+    require_integer("draws", draws, 1, _MOST_DRAWS)
+    if not can_sample(loader) or not len(loader.dataset):  # type: ignore[arg-type]
+        raise PartCoError(
+            "cache_tokens needs a DataLoader that makes batches, over a dataset with a length "
+            "above 0 and an index. Give it your training loader."
+        )
+    vit, dataset = unwrapped(backbone), loader.dataset
+    with own_random_stream(derive_seed(torch.initial_seed(), "draws")):
+        pixels, views_each = _some_views(dataset)
+        path, trial = _tried_path(vit, pixels, all_tokens)
+        most_views = len(dataset) * draws * views_each  # type: ignore[arg-type]
+        with _file_for(2 * most_views * trial.tokens[0].numel(), folder) as file:
+            samples, rows = _fill(file, path, loader, draws, pixels.shape[1:])
+            tokens = np.memmap(file, np.float16, "r+", shape=(rows, *trial.tokens.shape[1:]))
+    path.install()
+    say(_summary(path, trial, len(samples), draws, tokens.nbytes))
+    return _like(loader, CachedDraws(dataset, samples, tokens))
+
+
+def _some_views(dataset: Any) -> tuple[Tensor, int]:
+    """A view of each of a few images, and how many views a sample has."""
+    rows = torch.randperm(len(dataset))[:_TRIED_IMAGES].tolist()
+    samples = [views_in(dataset[row]) for row in rows]
+    if not samples[0]:
+        raise PartCoError(
+            "The dataset's samples hold no view: a float tensor of shape (3, height, width). Give "
+            "cache_tokens the loader of pixels, and let its transform normalise them."
+        )
+    views = [views[0] for views in samples]
+    _require_size(views, views[0].shape)
+    return torch.stack(views), len(samples[0])
+
+
+def _tried_path(vit: nn.Module, pixels: Tensor, all_tokens: bool) -> tuple[CachedPath, Trial]:
+    prefix = Prefix(vit, pixels)
+    prefix.require_frozen(pixels[:1])
+    prefix.require_steady(pixels)
+    path = CachedPath(prefix, pixels)
+    trial = Trial(path, pixels)
+    path.shortcut = None if all_tokens else trial.exact_shortcut()
+    return path, trial
+
+
+def _file_for(size: int, folder: str | os.PathLike[str] | None) -> IO[bytes]:
+    """A file without a name, so that it goes with the process however that ends."""
+    home = os.fspath(folder or tempfile.gettempdir())
+    try:
+        free = shutil.disk_usage(home).free
+        if size <= free:
+            return tempfile.TemporaryFile(dir=home)
+    except OSError as error:
+        raise PartCoError(f"Cannot write tokens in {home}: {error}. Choose a folder.") from error
+    raise PartCoError(
+        f"The tokens need up to {size / 1e9:.1f} GB, and {home} has {free / 1e9:.1f} GB free. Give "
+        "cache_tokens a folder on a larger disk, or fewer draws."
+    )
+
+
+def _fill(
+    file: IO[bytes], path: CachedPath, loader: DataLoader[Any], draws: int, size: torch.Size
+) -> tuple[list[list[Any]], int]:
+    """Writes the tokens. Gives each image's draws, and the number of views written."""
+    samples, rows = [], 0
+    for drawn in progress(_drawing(loader, draws), "Caching tokens"):
+        views: list[Tensor] = []
+        for start in range(0, len(drawn), draws):
+            of_image, distinct = set_views_aside(drawn[start : start + draws], rows + len(views))
+            samples.append(of_image)
+            views += distinct
+        _require_size(views, size)
+        pixels = torch.stack(views)
+        tokens = _tokens_of(path.prefix, pixels)
+        path.top_rows.update(zip(view_keys(tokens), pixels[:, 0, 0].clone()))
+        file.write(tokens.numpy().data)
+        rows += len(views)
+    file.flush()
+    return samples, rows
+
+
+def _drawing(loader: DataLoader[Any], draws: int) -> DataLoader[Any]:
+    """Lists of samples, in which all draws of an image follow each other."""
+    return DataLoader(
+        loader.dataset,
+        batch_size=draws * max(1, _DRAWN_AT_ONCE // draws),
+        sampler=[row for row in range(len(loader.dataset)) for _ in range(draws)],  # type: ignore[arg-type]
+        collate_fn=list,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+    )
+
+
+def _tokens_of(prefix: Prefix, pixels: Tensor) -> Tensor:
+    pieces = pixels.split(chunk_size(prefix.cutter.weight))
+    with evaluating(prefix.vit):
+        return torch.cat([as_stored(prefix(some)).cpu() for some in pieces])
+
+
+def _require_size(views: list[Tensor], size: torch.Size) -> None:
+    others = {tuple(view.shape) for view in views if view.shape != size}
+    if others:
+        raise PartCoError(
+            f"The dataset gives views of {tuple(size)} and of {others.pop()}, and the cache holds "
+            "one size. Use one, or train without the cache."
+        )
+
+
+def _like(loader: DataLoader[Any], dataset: CachedDraws) -> DataLoader[Any]:
+    """Without workers: to copy tokens out of one costs more than to read them here."""
+    batching: dict[str, Any] = {"batch_sampler": loader.batch_sampler}
+    if loader.batch_size is not None:
+        batching = {name: getattr(loader, name) for name in ("batch_size", "sampler", "drop_last")}
+    return DataLoader(
+        dataset,
+        collate_fn=loader.collate_fn,
+        pin_memory=loader.pin_memory,
+        generator=loader.generator,
+        **batching,
+    )
+
+
+def _summary(path: CachedPath, trial: Trial, images: int, draws: int, size: int) -> str:
+    frozen, trained = len(path.prefix.blocks), len(path.prefix.tail)
+    computed = "all its tokens" if path.shortcut is None else "only the tokens that are read"
+    return (
+        f"PartCo cached {frozen} of {frozen + trained} blocks of {type(path.prefix.vit).__name__} "
+        f"for {images} images ({size / 1e9:.2f} GB). Training sees {draws} fixed draws of your "
+        f"augmentation for each, and no fresh ones. The last block computes {computed}. The "
+        f"features differ from your own by {trial.error:.2%}."
+    )
