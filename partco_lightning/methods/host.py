@@ -25,7 +25,7 @@ class Host(Scorer):
     """A GCD method on a ViT. It trains with a `GCDDataModule`.
 
     A method writes `build_heads` and `training_step`, and sets the class attributes that differ.
-    `Sorter` has those that concern the answer.
+    docs/new-method.md lists them.
 
     Args:
         backbone: A Hugging Face or timm name, or a local path.

@@ -141,7 +141,7 @@ def _drawing(loader: DataLoader[Any], draws: int) -> DataLoader[Any]:
 def _tokens_of(prefix: Prefix, pixels: Tensor) -> Tensor:
     pieces = pixels.split(chunk_size(prefix.cutter.weight))
     with evaluating(prefix.vit):
-        return torch.cat([as_stored(prefix(some)).cpu() for some in pieces])
+        return as_stored(torch.cat([prefix(some).float().cpu() for some in pieces]))
 
 
 def _require_size(views: list[Tensor], size: torch.Size) -> None:

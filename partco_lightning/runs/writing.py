@@ -177,7 +177,18 @@ def _listed(scores: Scores) -> str:
     return ", ".join(f"{k.title()} {v:.1f}" for k, v in scores.items() if v is not None)
 
 
+def _what_was_found(outcome: Outcome) -> str:
+    clusters = outcome.unlabelled.clusters
+    is_new = clusters >= len(outcome.record.known)
+    new_images, new_classes = int(is_new.sum()), len(clusters[is_new].unique())
+    return (
+        f"Images sorted: {len(clusters) - new_images:,} into known classes, and {new_images:,} "
+        f"into new ones. New classes: {new_classes:,}."
+    )
+
+
 def _tell(outcome: Outcome, feed: ImageFeed, folder: Path, report: Path) -> None:
+    say(_what_was_found(outcome))
     if scores := _listed(outcome.accuracy()):
         say(f"Accuracy on the unlabelled images: {scores}.")
     if outcome.untrained:

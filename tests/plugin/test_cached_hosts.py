@@ -78,6 +78,15 @@ def test_gradient_checkpointing_still_trains():
     assert (found - expected).norm() < 0.005 * expected.norm()
 
 
+def test_tokens_can_be_cached_and_joined_under_autocast():
+    vit, loader = prepared("timm DINOv2")
+    expected = vit(torch.cat(next(iter(loader))[0]))
+    with torch.autocast("cpu", torch.bfloat16):
+        (batch,) = cache_tokens(vit, loader)
+        found = vit(torch.cat(batch[0]))
+    assert (found - expected).norm() < 0.03 * expected.norm()
+
+
 class CachingSimGCD(SimGCD):
     def train_dataloader(self):
         return cache_tokens(self.backbone, self.loader)

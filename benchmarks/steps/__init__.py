@@ -1,0 +1,1 @@
+"""The ways to take one PartCo-SimGCD step, which `speed.py` times."""
