@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from partco_lightning import distributed
-from partco_lightning.backbones.foreign.cached_path import cached_path_of, view_keys
+from partco_lightning.backbones.foreign.cached_path import cached_path_of
+from partco_lightning.backbones.foreign.views import view_keys
 from partco_lightning.backbones.matching import sketch
 from partco_lightning.backbones.seam import PatchSource, Sighting
 from partco_lightning.errors import PartCoError
@@ -91,7 +92,7 @@ class Mapper:
             self._by_id = MapsById(self.options.maps, dataset, self.options.order)
             self.origin = f"stored in {self._by_id.origin}"
         path = cached_path_of(self.vit) if batch.holds_tokens else None
-        marked = batch.images if path is None else path.top_rows_of(sighting.images)
+        marked = batch.images if path is None else path.views.top_rows(sighting.images)
         maps = mirrored_where(self._by_id.of(batch.ids), which_are_mirrored(marked))
         if not sighting.unchanged and not batch.holds_tokens:
             maps = fitted(maps, sketch(batch.images), sighting.images)

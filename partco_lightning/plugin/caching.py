@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from partco_lightning.backbones.foreign.cached_path import CachedPath, view_keys
+from partco_lightning.backbones.foreign.cached_path import CachedPath
 from partco_lightning.backbones.foreign.prefix import Prefix
 from partco_lightning.backbones.foreign.trial import Trial, as_stored
 from partco_lightning.backbones.last_block import chunk_size
@@ -85,7 +85,7 @@ def _tried_path(vit: nn.Module, pixels: Tensor, all_tokens: bool) -> tuple[Cache
     prefix.require_steady(pixels)
     path = CachedPath(prefix, pixels)
     trial = Trial(path, pixels)
-    path.shortcut = None if all_tokens else trial.exact_shortcut()
+    path.takes_shortcut = not all_tokens and trial.shortcut_is_exact()
     return path, trial
 
 
@@ -118,7 +118,7 @@ def _fill(
         _require_size(views, size)
         pixels = torch.stack(views)
         tokens = _tokens_of(path.prefix, pixels)
-        path.top_rows.update(zip(view_keys(tokens), pixels[:, 0, 0].clone()))
+        path.views.add(tokens, pixels)
         file.write(tokens.numpy().data)
         rows += len(views)
     file.flush()
@@ -169,7 +169,7 @@ def _like(loader: DataLoader[Any], dataset: CachedDraws) -> DataLoader[Any]:
 
 def _summary(path: CachedPath, trial: Trial, images: int, draws: int, size: int) -> str:
     frozen, trained = len(path.prefix.blocks), len(path.prefix.tail)
-    computed = "all its tokens" if path.shortcut is None else "only the tokens that are read"
+    computed = "only the tokens that are read" if path.takes_shortcut else "all its tokens"
     return (
         f"PartCo cached {frozen} of {frozen + trained} blocks of {type(path.prefix.vit).__name__} "
         f"for {images} images ({size / 1e9:.2f} GB). Training sees {draws} fixed draws of your "

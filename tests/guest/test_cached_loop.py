@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from partco_lightning import PartCo, PartCoError, cache_tokens
+from partco_lightning import PartCo, PartCoError, PartCoWarning, cache_tokens
 from tests.guest.stand_ins import (
     DIM,
     Clip,
@@ -100,11 +100,10 @@ def test_partco_may_be_made_before_the_cache():
     assert (found - expected).norm() < 0.01 * expected.norm()
 
 
-def test_a_step_runs_no_frozen_block_and_maps_each_view_once():
-    vit, images = dino(), []
+def test_a_step_runs_no_frozen_block_and_maps_each_view_once(monkeypatch):
+    vit, images, attend = dino(), [], Attention.forward
     loader = cache_tokens(vit, make_loader())
-    for block in vit.blocks:  # the copy that makes the maps takes this hook along
-        block.attn.register_forward_hook(lambda _, args, output: images.append(len(output)))
+    monkeypatch.setattr(Attention, "forward", lambda *args: images.append(1) or attend(*args))
     partco = PartCo(vit, loader)
     for _ in range(2):
         images.clear()
@@ -119,7 +118,9 @@ def test_the_vit_keeps_its_state_and_still_takes_pixels():
     names, expected = list(vit.state_dict()), vit(pixels)
     tokens = next(iter(cache_tokens(vit, make_loader())))[0][0]
     assert list(vit.state_dict()) == names
-    assert torch.equal(vit(pixels), expected)
+    with pytest.warns(PartCoWarning, match="Loop over the loader"):
+        vit(pixels)
+    assert torch.equal(vit.eval()(pixels), expected)
     teacher, before = copy.deepcopy(vit), vit(tokens)
     vit.blocks[-1].mlp.fc2.weight.data.mul_(2)
     assert torch.equal(teacher(tokens), before)
@@ -210,7 +211,13 @@ def test_a_last_block_that_a_shortcut_would_change_runs_whole(make, capsys):
 
 
 @pytest.mark.parametrize(
-    "change", [lambda x: x.flip(-1), lambda x: x.flip(-2), lambda x: (x + x.roll(1, 0)) / 2]
+    "change",
+    [
+        lambda x: x.flip(-1),
+        lambda x: x.flip(-2),
+        lambda x: (x + x.roll(1, 0)) / 2,
+        lambda x: x.index_fill(2, torch.tensor([3]), 0),
+    ],
 )
 def test_a_step_that_augments_is_refused(change):
     vit = dino()
@@ -243,15 +250,80 @@ class AllTokens(ViT):
         return self.norm(self.through_blocks(self.embed(pixels)))
 
 
-def test_a_loss_on_patch_tokens_is_told_to_ask_for_them():
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda table: table.mean(dim=1),
+        lambda table: table.detach()[:, 1:],
+        lambda table: table[:, 1:],
+        lambda table: table[..., 0],
+        lambda table: table[0],
+        lambda table: torch.argmax(table),
+        lambda table: table - 1,
+    ],
+)
+def test_code_that_reads_patch_tokens_is_told_to_ask_for_them(read):
     vit, pixels = dino(kind=AllTokens), next(iter(make_loader()))[0][0]
+    expected = vit(pixels)
+    tokens = next(iter(cache_tokens(vit, make_loader())))[0][0]
+    assert torch.allclose(vit(tokens)[:, 0, :], expected[:, 0], atol=5e-3)
+    with pytest.raises(PartCoError, match="all_tokens=True"):
+        read(vit(tokens))
+    with torch.no_grad():
+        assert torch.allclose(vit(tokens), expected, atol=5e-3)
+    cache_tokens(vit, make_loader(), all_tokens=True)
+    assert torch.allclose(vit(tokens), expected, atol=5e-3)
+
+
+class PoolsInTraining(ViT):
+    def forward(self, pixels):
+        tokens = self.through_blocks(self.embed(pixels))
+        return tokens.mean(dim=1) if self.training else tokens[:, 0]
+
+
+def test_a_loss_that_reaches_the_placeholder_is_refused():
+    vit = dino(kind=PoolsInTraining)
     tokens = next(iter(cache_tokens(vit, make_loader())))[0][0]
     with pytest.raises(PartCoError, match="all_tokens=True"):
-        vit(tokens).mean(dim=1).square().sum().backward()
-    with torch.no_grad():
-        assert torch.allclose(vit(tokens), vit(pixels), atol=5e-3)
-    cache_tokens(vit, make_loader(), all_tokens=True)
-    assert torch.allclose(vit(tokens), vit(pixels), atol=5e-3)
+        vit(tokens).square().sum().backward()
+
+
+def test_a_hook_sees_the_last_blocks_own_output_and_is_refused_on_a_frozen_one():
+    vit, pixels, seen = dino(), next(iter(make_loader()))[0][0], []
+    tokens = next(iter(cache_tokens(vit, make_loader())))[0][0]
+    vit.blocks[-1].attn.register_forward_hook(lambda _, args, output: seen.append(output))
+    vit(tokens)
+    vit(pixels)
+    assert torch.allclose(*seen, atol=5e-3)
+    vit.blocks[1].register_forward_hook(lambda *_: None)
+    with pytest.raises(PartCoError, match="has a forward hook"):
+        vit(tokens)
+
+
+def test_an_adapter_that_is_added_later_trains():
+    vit = dino()
+    tokens = next(iter(cache_tokens(vit, make_loader())))[0][0]
+    attention, adapter = vit.blocks[-1].attn, nn.Linear(3 * DIM, 3 * DIM)
+    attention.qkv = nn.Sequential(attention.qkv, adapter)
+    vit(tokens).sin().sum().backward()
+    assert adapter.weight.grad.any()
+
+
+class WithLayers(ViT):
+    def get_intermediate_layers(self, pixels, n):
+        outputs = [self.embed(pixels)]
+        for block in self.blocks:
+            outputs.append(block(outputs[-1], gain=1.0))
+        return outputs[-n:]
+
+
+def test_intermediate_layers_are_given_where_they_are_right():
+    vit, pixels = dino(kind=WithLayers), next(iter(make_loader()))[0][0]
+    (expected,) = vit.get_intermediate_layers(pixels, 1)
+    tokens = next(iter(cache_tokens(vit, make_loader())))[0][0]
+    assert torch.allclose(vit.get_intermediate_layers(tokens, 1)[0], expected, atol=5e-3)
+    with pytest.raises(PartCoError, match="another result than from pixels"):
+        vit.get_intermediate_layers(tokens, n=3)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ class Prefix:
 
     def __init__(self, vit: nn.Module, pixels: Tensor) -> None:
         self.vit = vit
-        self.cutter, blocks, _, self.tail = dissect(vit)
+        self.cutter, blocks, self.norm, self.tail = dissect(vit)
         if not self.tail:
             raise PartCoError(
                 f"The first block of {type(vit).__name__} trains, or its patch embedding does, so "

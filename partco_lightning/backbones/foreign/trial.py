@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from partco_lightning.backbones.foreign.anatomy import first_item
-from partco_lightning.backbones.foreign.cached_path import CachedPath, relative_error
+from partco_lightning.backbones.foreign.cached_path import CachedPath
+from partco_lightning.backbones.foreign.outputs import relative_error, tensors_in, worst_error
 from partco_lightning.backbones.foreign.prefix import Prefix, draws_random_numbers
 from partco_lightning.backbones.last_block import LastBlock
 from partco_lightning.backbones.plain_block import PlainBlock, read_block
@@ -31,7 +32,7 @@ class Trial:
         self.pixels = path.prefix.as_input(pixels)
         self.tolerance = max(_LEAST_TOLERANCE, 8 * torch.finfo(self.pixels.dtype).eps)
         with evaluating(self.vit), full_precision(self.pixels):
-            self.own = list(_tensors_in(self.vit.forward(self.pixels)))
+            self.own = self.vit.forward(self.pixels)
             self.tokens = as_stored(path.prefix(self.pixels))
         self.error = self._error(shortcut=None)
         if not self.error < self.tolerance:
@@ -41,31 +42,26 @@ class Trial:
                 "block's output alone, or train without the cache."
             )
 
-    def exact_shortcut(self) -> PlainBlock | None:
-        """The last block, if its class token alone gives the same features."""
+    def shortcut_is_exact(self) -> bool:
+        """Whether the last block's class token alone gives the same features."""
         block = self.path.prefix.tail[-1]
         plain = read_block(block)
         modules = self.vit.modules()
         recomputes = any(getattr(m, name, False) for m in modules for name in _CHECKPOINTING)
         if plain is None or recomputes or not self._is_the_block(plain):
-            return None
-        return plain if self._error(plain) < self.tolerance else None
+            return False
+        return self._error(plain) < self.tolerance
 
     def _error(self, shortcut: PlainBlock | None) -> float:
         with evaluating(self.vit), full_precision(self.pixels):
-            found = list(_tensors_in(self.path.run(self.vit.forward, self.tokens, shortcut)))
-        errors = []
-        for ours, own in zip(found, self.own):
-            if shortcut is not None and ours.ndim == own.ndim == 3:  # a table of all the tokens
-                ours, own = ours[:, 0], own[:, 0]
-            errors.append(relative_error(ours, own) if ours.shape == own.shape else float("inf"))
-        return max(errors) if len(found) == len(self.own) > 0 else float("inf")
+            found = self.path.run(self.vit.forward, self.tokens, shortcut)
+        return worst_error(found, self.own, class_token_only=shortcut is not None)
 
     def _is_the_block(self, plain: PlainBlock) -> bool:
         """Whether it adds the same to every token, takes no tensor beside them and drops none."""
         block, by_image = self.path.prefix.tail[-1], self.path.prefix.layout.by_image
         args, kwargs = _call_of_last_block(self.path.prefix, self.pixels)
-        if len(list(_tensors_in([args, kwargs]))) > 1:
+        if len(list(tensors_in([args, kwargs]))) > 1:
             return False
         if draws_random_numbers(self.vit, lambda: block(*args, **kwargs)):
             return False
@@ -95,11 +91,3 @@ def _call_of_last_block(prefix: Prefix, pixels: Tensor) -> tuple[tuple[Any, ...]
     with evaluating(prefix.vit), full_precision(pixels), replacing_forward(block, recorded):
         prefix.vit.forward(pixels)
     return calls[0]
-
-
-def _tensors_in(nest: Any) -> Iterator[Tensor]:
-    if isinstance(nest, Tensor):
-        yield nest
-    elif isinstance(nest, (Mapping, list, tuple)):
-        for item in nest.values() if isinstance(nest, Mapping) else nest:
-            yield from _tensors_in(item)
