@@ -86,6 +86,8 @@ def discover(
     if labels is None and earlier is not None and (sheet := earlier.labels_file()):
         labels, label_column = sheet
         say(f"The labels of {labels} apply too.")
+    if boxes is None and earlier is not None and (boxes := earlier.boxes_file()):
+        say(f"The boxes of {boxes} apply too.")
     keep_outside(Path(photos), out, None)
     given = _texts(dataset="folder", root=photos, labels=labels, cache_dir=cache_dir, boxes=boxes)
     given |= recipe["data"]
@@ -109,6 +111,7 @@ def discover(
         seed_everything(seed, workers=True, verbose=False)
         host.use(data, processor, trains=epochs > 0)
         if earlier is not None:
+            earlier.check_class_depth(class_depth)
             earlier.lend_to(host, data.table(), keeps_classes=epochs == 0 and count == "auto")
         print_forecast(host, data, processor, epochs)
         job = Job(host, data, config, folder, checkpoint, previous=earlier)
@@ -116,6 +119,8 @@ def discover(
             job.answer_untrained(processor)
         else:
             job.fit(_trainer(config, processor))
+        if earlier is not None:
+            earlier.keep_aside_in(folder, data.table())
     return folder
 
 

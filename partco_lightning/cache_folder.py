@@ -71,5 +71,8 @@ def _remove(path: Path) -> None:
 
 
 def _size(entries: list[Entry]) -> str:
-    size = sum(entry.size for entry in entries)
+    return size_text(sum(entry.size for entry in entries))
+
+
+def size_text(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"

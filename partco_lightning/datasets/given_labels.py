@@ -68,10 +68,13 @@ class ImageFinder:
         self._rows.update((_composed(path), row) for row, path in enumerate(paths))
         folders = (root.as_posix(), root.resolve().as_posix(), root.name)
         self._prefixes = ["", *(_composed(f"{folder}/") for folder in folders)]
+        self._root_within = _composed(f"/{root.resolve().name}/")
 
     def row_of(self, written: str) -> int | None:
         path = _composed(posixpath.normpath(written.replace("\\", "/")))
         spellings = [_composed(written), *map(path.removeprefix, self._prefixes)]
+        if path.startswith("/") or path[1:3] == ":/":  # the same folder, on another machine
+            spellings.append(path.partition(self._root_within)[2])
         return next((self._rows[text] for text in spellings if text in self._rows), None)
 
 

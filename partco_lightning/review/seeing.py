@@ -31,7 +31,7 @@ def state_routes(review: Review, pictures: Pictures) -> Blueprint:
         labels = str(review.labels_file.path)
         root = ["--root", str(collection.given_root)] if collection.given_root else []
         export = ["partco", "export", str(collection.folder), *root, "--out", "DIR"]
-        again = ["partco", "discover", str(collection.root), "--labels", labels]
+        again = ["partco", "discover", str(collection.root), "--labels", labels, "--out", "RUN2"]
         return {
             "name": collection.folder.name,
             "missingNote": pictures.missing_note(),

@@ -65,7 +65,8 @@ def export_classes(
             places[row] = ""
     header = ("path", "class", "source", "confidence", "file")
     sources = [_SOURCES[status] for status in sorting.status.tolist()]
-    confidence = np.where(sorting.status == Status.UNDECIDED, sorting.confidence, 1)
+    confidence = np.where(sorting.status == Status.UNDECIDED, sorting.confidence, 1).astype(object)
+    confidence[sorting.status == Status.ASIDE] = ""
     columns = (results.paths, names, sources, confidence.tolist(), places)
     write_whole(folder / "classes.csv", to_csv(header, zip(*columns, strict=True)))
     if missing:

@@ -2,6 +2,7 @@
 
 import time
 
+from partco_lightning.cache_folder import size_text
 from partco_lightning.data.datamodule import GCDDataModule
 from partco_lightning.features.tokens import TokenCache
 from partco_lightning.features.views import CENTRE, WHOLE
@@ -30,7 +31,7 @@ def print_forecast(host: Host, data: GCDDataModule, processor: Processor, epochs
     minutes = (views * per_view + blocks * per_block) / 60
     duration = f"{minutes / 60:.1f} hours" if minutes > 120 else f"{max(1, round(minutes))} min"
     say(
-        f"This needs {disk / 1e9:.1f} GB more disk in {data.cache_dir}, and about {duration}."
+        f"This needs {size_text(disk)} more disk in {data.cache_dir}, and about {duration}."
         + (" --epochs 0 gives a first answer sooner." if epochs and minutes > 5 else "")
     )
 

@@ -9,13 +9,16 @@ from torch import Tensor
 
 from partco_lightning.clustering.continuity import successors
 from partco_lightning.datasets.table import Table
-from partco_lightning.errors import PartCoError
+from partco_lightning.errors import PartCoError, warn
 from partco_lightning.features.portrait import Portrait
 from partco_lightning.features.zoom import ZoomRule
 from partco_lightning.methods.host import Host
 from partco_lightning.methods.record import read_checkpoint
+from partco_lightning.runs.decisions import REVIEW_FOLDER, Decisions
+from partco_lightning.runs.folder import make_folder
 from partco_lightning.runs.results import Results
 from partco_lightning.runs.resuming import stored_keys
+from partco_lightning.runs.sorting import Answer, Status, Step
 from partco_lightning.runtime import say
 
 
@@ -25,6 +28,7 @@ class PreviousRun:
         self.checkpoint_file = self.results.folder / "last.ckpt"
         self._checkpoint, self._record = read_checkpoint(self.checkpoint_file)
         self.backbone: str = self._checkpoint["hyper_parameters"]["backbone"]
+        self._status = Decisions(self.results.folder, Answer.of(self.results)).sorting.status
 
     def labels_file(self) -> tuple[Path, str] | None:
         """The decisions of its review, or else the labels that it was given; with their column."""
@@ -34,6 +38,21 @@ class PreviousRun:
         if data.get("labels"):
             return Path(data["labels"]), data.get("label_column", "label")
         return None
+
+    def boxes_file(self) -> Path | None:
+        boxes = self.results._data.get("boxes")
+        if boxes and not Path(boxes).is_file():
+            warn(f"The previous run had the boxes of {boxes}, which is gone. Give them as boxes.")
+            return None
+        return Path(boxes) if boxes else None
+
+    def check_class_depth(self, class_depth: int) -> None:
+        earlier = self.results._data.get("class_depth", 1)
+        if class_depth != earlier:
+            warn(
+                f"The previous run had a class depth of {earlier}, and this one has {class_depth}. "
+                "Give the same again, unless the folders have changed."
+            )
 
     def lend_to(self, host: Host, table: Table, keeps_classes: bool) -> None:
         """With its way of looking, the cached views of its images serve again."""
@@ -67,14 +86,40 @@ class PreviousRun:
         fresh = (name for name in numbered if name not in taken)
         return [inherited.get(cluster) or next(fresh) for cluster in range(known, num_classes)]
 
+    def keep_aside_in(self, run: Path, table: Table) -> None:
+        """What its review set aside is the first decision of `run`, unless it has a label now."""
+        earlier = zip(table.paths, self._earlier_rows(table), strict=True)
+        was_aside = self._status == Status.ASIDE
+        paths = {path for path, row in earlier if row is not None and was_aside[row]}
+        if not paths:
+            return
+        answer = Answer.of(Results(run))
+        is_aside = np.array([path in paths for path in answer.paths])
+        rows = np.flatnonzero(is_aside & ~np.array(answer.is_labelled))
+        decisions = Decisions(run, answer)
+        if decisions.revision or not len(rows):
+            return
+        make_folder(run / REVIEW_FOLDER)
+        title = f"Set aside as in {self.results.folder.name}"
+        status = np.full(len(rows), Status.ASIDE, dtype=np.int8)
+        decisions.take(Step(title, rows, decisions.sorting.classes[rows], status))
+        say(f"{len(rows):,} images stay set aside, in the review and the export.")
+
     def _earlier_names(self, table: Table) -> list[str | None]:
-        """Each image's class then. It is known by its content, or in an old run by its path."""
-        results, key_of = self.results, stored_keys(self._checkpoint)
+        names = self.results.names
+        return [None if row is None else names[row] for row in self._earlier_rows(table)]
+
+    def _earlier_rows(self, table: Table) -> list[int | None]:
+        """An image is known by its content, and among copies or in an old run by its path."""
+        paths, key_of = self.results.paths, stored_keys(self._checkpoint)
+        by_path = {path: row for row, path in enumerate(paths)}
         if not key_of:
-            name_of = dict(zip(results.paths, results.names, strict=True))
-            return [name_of.get(path) for path in table.paths]
-        name_of = {key_of.get(p, ""): n for p, n in zip(results.paths, results.names, strict=True)}
-        return [name_of.get(key) for key in table.keys]
+            return [by_path.get(path) for path in table.paths]
+        by_key = {key_of.get(path): row for row, path in enumerate(paths)}
+        return [
+            by_path[path] if path in by_path and key_of.get(path) == key else by_key.get(key)
+            for path, key in zip(table.paths, table.keys, strict=True)
+        ]
 
 
 def _anchors(table: Table, names: list[str | None]) -> Tensor:

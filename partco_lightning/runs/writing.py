@@ -133,9 +133,20 @@ def write_results(
     report = folder / "report.html"
     with _optional(report.name):
         write_report(outcome, pictures, report)
+    if split == "predict" and checkpoint is not None:
+        remarks += _of_a_review(checkpoint.parent)
     for remark in remarks:
         say(remark)
     _tell(outcome, feed, folder, report)
+
+
+def _of_a_review(run: Path) -> list[str]:
+    if not (run / "labels.csv").exists():
+        return []
+    return [
+        f"The classes are those from before {run} was reviewed. For yours, run partco discover "
+        "with --previous, and predict from the new run."
+    ]
 
 
 def _with_copied_labels(found: Predictions, table: Table) -> Predictions:
@@ -181,6 +192,8 @@ def _what_was_found(outcome: Outcome) -> str:
     clusters = outcome.unlabelled.clusters
     is_new = clusters >= len(outcome.record.known)
     new_images, new_classes = int(is_new.sum()), len(clusters[is_new].unique())
+    if outcome.split == "predict":
+        return f"Images sorted into the run's classes: {len(clusters):,}."
     return (
         f"Images sorted: {len(clusters) - new_images:,} into known classes, and {new_images:,} "
         f"into new ones. New classes: {new_classes:,}."

@@ -16,6 +16,7 @@ from partco_lightning.datasets.detections import read_detections
 from partco_lightning.errors import PartCoWarning
 from partco_lightning.features.portrait import Portrait
 from partco_lightning.methods.verdict import judge_training
+from partco_lightning.review.review import Review
 from tests.support.commands import checkpoint, metrics, partco, rows
 from tests.support.making import make_data, photo, save, write_photos, write_vit
 
@@ -79,6 +80,7 @@ def test_a_detectors_box_decides_in_discover_and_predict(tmp_path, vit):
     assert agreement("plain") < 0.5
     assert agreement("run") == 1
     assert names(predict("run", "photos", boxes="boxes.json")) == names("run")
+    assert agreement(discover("photos", "again", previous="run", num_classes=3)) == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -88,14 +90,14 @@ def test_detections_as_they_are_saved(encoding):
         "info": {"detector_metadata": {"typical_detection_threshold": 0.1}},
         "images": [
             {"file": "site\\Größe.jpg", "detections": [box]},
-            {"file": "empty.jpg", "detections": [{**box, "conf": 0.05}]},
+            {"file": "D:\\cards\\photos\\empty.jpg", "detections": [{**box, "conf": 0.05}]},
             {"file": "broken.jpg", "failure": "image access", "detections": None},
             {"file": "deleted.jpg", "detections": [box]},
         ],
     }
     Path("boxes.json").write_text(json.dumps(content, ensure_ascii=False), encoding)
     paths = ["broken.jpg", "empty.jpg", "site/Größe.jpg"]
-    with pytest.warns(PartCoWarning, match="nothing of 1 images, such as broken"):
+    with pytest.warns(PartCoWarning, match="no result for 1 images, such as broken"):
         found = read_detections(Path("boxes.json"), Path("photos"), paths)
     assert found == {1: None, 2: (0.25, 0.5, 0.75, 0.75)}
 
@@ -108,6 +110,14 @@ def test_detections_as_they_are_saved(encoding):
         ('{"images": [7]}', "Image 1 "),
         ('{"images": [{"file": "b.jpg", "detections": []}]}', "None of the images"),
         ('{"images": [{"file": "a.jpg", "detections": [{"conf": 1}]}]}', "bbox"),
+        *(
+            (json.dumps({"images": [{"file": "a.jpg", "detections": [{"conf": conf}]}]}), "a.*conf")
+            for conf in (np.nan, None, "0.9", True)
+        ),
+        (
+            '{"images": [{"file": "a.jpg", "detections": [{"conf": 1, "bbox": [0, 0, 1, "1"]}]}]}',
+            "shares of the image",
+        ),
         (
             '{"images": [{"file": "a.jpg", "detections": [{"conf": 1, "bbox": [9, 9, 50, 50]}]}]}',
             "shares of the image",
@@ -154,6 +164,26 @@ def test_a_name_given_since_spreads_to_its_class_and_other_names_stay(photos, vi
         for path, name in first.items()
         if path != "unlabelled/3_0.png"
     }
+
+
+@pytest.mark.filterwarnings("ignore:Skipped 1 files")  # the row of the moved one
+def test_what_a_review_set_aside_stays_aside_through_later_runs(photos, vit, capsys):
+    shutil.copy(photos / "unlabelled/4_0.png", photos / "unlabelled/4_twin.png")
+    discover(photos, "first", backbone=vit, epochs=0)
+    aside = ["class0/0_0.png", "unlabelled/3_0.png", "unlabelled/4_twin.png"]
+    with Review("first") as review:
+        paths = review.collection.answer.paths
+        review.take(review.edits.set_aside([paths.index(path) for path in aside]))
+    (photos / aside[1]).rename(photos / "unlabelled/3_moved.png")
+    aside[1] = "unlabelled/3_moved.png"
+    discover(photos, "second", previous="first")
+    discover(photos, "third", previous="second")
+    partco("export", "third", "--out", "out")
+    left_out = [row for row in rows("out", "classes.csv") if row["source"] == "set aside"]
+    assert sorted(row["path"] for row in left_out) == aside
+    assert {row["confidence"] for row in left_out} == {""}
+    predict("first", photos)
+    assert "from before" in capsys.readouterr().err
 
 
 def test_a_previous_run_must_fit(photos, vit, tmp_path):

@@ -44,6 +44,14 @@ def test_a_run_writes_its_answer_and_how_to_repeat_it(fit):
     assert rows("run/validate") == found
 
 
+def test_a_run_says_what_it_found(fit, capsys):
+    fit("--out", "run")
+    new = [row["name"] for row in rows("run") if row["is_new"] == "True"]
+    said = capsys.readouterr().err
+    assert f"{36 - len(new)} into known classes, and {len(new)} into new ones" in said
+    assert f"New classes: {len(set(new))}." in said
+
+
 def test_the_result_is_the_last_epochs(fit):
     fit("--trainer.check_val_every_n_epoch", 1, "--trainer.max_epochs", 4, "--out", "run")
     assert metrics("run")["all"] == pytest.approx(metrics("run")["history"]["all"]["4"], abs=1e-3)

@@ -1,10 +1,13 @@
 """Whole reviews in a real browser, and each thing that once went wrong in one."""
 
+import io
 import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from partco_lightning.review.review import Review
@@ -353,6 +356,30 @@ def test_a_question_takes_a_new_name_and_comes_back_after_an_undo(page, review):
     expect(progress).to_contain_text("Question 3 of")
     press(page, "z")
     expect(page.locator("#asked img")).to_have_attribute("src", f"images/{first}/original")
+
+
+@pytest.mark.parametrize("choice", ["only this image", "and its class"])
+def test_an_answer_names_the_image_or_its_class_as_chosen(page, review, choice):
+    sorting, asked = review.sorting, review.questions(10)
+    place = next(at for at, row in enumerate(asked) if sorting.classes[row] not in sorting.names)
+    size = len(sorting.members(sorting.classes[asked[place]]))
+    press(page, "q")
+    for number in range(1, place + 2):
+        expect(page.locator("#question-progress")).to_contain_text(f"Question {number} of")
+        press(page, "m" if number > place else "ArrowRight")
+    page.keyboard.type("lynx")
+    page.locator(".choice.create", has_text=choice).click()
+    expect(page.locator("#named-links")).to_contain_text("lynx")
+    assert sorting.image_names().count("lynx") == (1 if choice == "only this image" else size)
+
+
+def test_brighten_lifts_the_shadows(page):
+    picture = page.locator("#named-cards .picture img").first
+    expect(picture).to_have_js_property("complete", True)
+    before = np.array(Image.open(io.BytesIO(picture.screenshot())).convert("RGB")) / 255
+    press(page, "b")
+    after = np.array(Image.open(io.BytesIO(picture.screenshot())).convert("RGB")) / 255
+    assert np.median(np.abs(after - before**0.45)) < 0.02 < np.median(after - before)
 
 
 def test_the_slider_makes_fewer_classes(page):

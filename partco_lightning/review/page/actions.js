@@ -43,7 +43,7 @@ async function move(rows) {
     title: `Move ${images(rows.length)} to`,
     rows,
     except: isOfOneClass && store.statusOf[first] !== ASIDE ? store.classOf[first] : undefined,
-    createText: "Make a class",
+    createTexts: ["Make a class"],
   });
   if (!choice) return false;
   if (choice.createText) return attempt("make-class", { rows, name: choice.name });

@@ -61,8 +61,8 @@ export function onSubmit(form, problem, submit) {
   };
 }
 
-// The answer is a class, or `{ name }` for a new one. Classes near `rows` come first.
-export function pickClass({ title, text = "", rows, except, createText }) {
+// The answer is a class, or `{ name, createText }` for a new name. Classes near `rows` come first.
+export function pickClass({ title, text = "", rows, except, createTexts = [] }) {
   const dialog = $("#picker");
   const [input, list] = [$("input", dialog), $("#choices")];
   let classes = store.classes.filter((c) => c.id !== except);
@@ -76,7 +76,7 @@ export function pickClass({ title, text = "", rows, except, createText }) {
   }
 
   function showChoices() {
-    choices = choicesFor(input.value.trim(), classes, createText);
+    choices = choicesFor(input.value.trim(), classes, createTexts);
     list.replaceChildren(...choices.map(choiceNode));
     choose(0);
   }
@@ -88,7 +88,7 @@ export function pickClass({ title, text = "", rows, except, createText }) {
 
   $("h2", dialog).textContent = title;
   $("p", dialog).textContent = text;
-  Object.assign(input, { value: "", placeholder: createText ? "Find a class, or type a new name" : "Find a class" });
+  Object.assign(input, { value: "", placeholder: createTexts.length ? "Find a class, or type a new name" : "Find a class" });
   list.replaceChildren();
   const nearest = rows.length ? post("api/near", { rows }) : Promise.resolve([]);
   const listed = nearest.then(putNearestFirst, complain).then(showChoices);
@@ -108,13 +108,13 @@ export function pickClass({ title, text = "", rows, except, createText }) {
   });
 }
 
-function choicesFor(typed, classes, createText) {
+function choicesFor(typed, classes, createTexts) {
   const wanted = fold(typed);
   const closeness = (c) => (c.name === typed) + (fold(c.name) === wanted) + fold(c.name).startsWith(wanted);
   const matches = matchingClasses(classes, wanted).toSorted((a, b) => closeness(b) - closeness(a));
   const choices = matches.slice(0, MOST_CHOICES);
   const exists = store.classes.some((c) => c.name.toLowerCase() === typed.toLowerCase());
-  if (createText && typed && !exists) choices.push({ name: typed, createText });
+  if (typed && !exists) choices.push(...createTexts.map((createText) => ({ name: typed, createText })));
   return choices;
 }
 

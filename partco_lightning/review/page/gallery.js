@@ -11,7 +11,7 @@ import { ACCEPTED, ASIDE, UNDECIDED, attempt, rowsWhere, store } from "./store.j
 import { openViewer } from "./viewer.js";
 
 const SHOWN_STATUS = { undecided: UNDECIDED, accepted: ACCEPTED };
-const CERTAINTY = "How certain the class is. At 50%, another class is as near.";
+const CERTAINTY = "How well it fits its class. At 50%, another class is as near.";
 const DOUBTFUL_BELOW = 55;
 
 const selection = new Selection();

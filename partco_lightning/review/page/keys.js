@@ -6,15 +6,15 @@ const REPEATING = new Set(["ArrowLeft", "ArrowRight", "+", "=", "-", "[", "]"]);
 const HELP = {
   "Go to": {
     Classes: "H", Questions: "Q", Map: "P", "All images": "I", "Moved by Learn": "V", "Set aside": "T",
-    "Previous or next class": "[ ]", Search: "/",
+    Search: "/",
   },
-  Anywhere: { Undo: "Z", Redo: "Shift+Z", Learn: "L", Finish: "F", "This help": "?" },
+  Anywhere: { Undo: "Z", Redo: "Shift+Z", Learn: "L", Brighten: "B", Finish: "F", "This help": "?" },
   "In the grid": {
     "Go to an image": "← ↑ ↓ →", "Select it": "Space", "Select a range": "Shift+arrows",
     "Select all": "Ctrl+A", "Select none": "Esc", "Large view": "Enter", "Next order": "O",
     "All, undecided or accepted": "U", "Size of the images": "- +",
   },
-  "A class": { Name: "N", "Accept all": "Shift+A", Merge: "G", Split: "S" },
+  "A class": { "Previous or next": "[ ]", Name: "N", "Accept all": "Shift+A", Merge: "G", Split: "S" },
   "Selected images": {
     Accept: "A", Withdraw: "W", Move: "M", "Make a class": "C", "Set aside, or put back": "X",
   },

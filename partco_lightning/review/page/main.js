@@ -61,7 +61,13 @@ function onSearchKey(event) {
   screen.focus();
 }
 
+function toggleBrightness() {
+  const isOn = document.body.classList.toggle("brightened");
+  for (const button of document.querySelectorAll(".brighten")) button.ariaPressed = isOn;
+}
+
 function startControls() {
+  for (const button of document.querySelectorAll(".brighten")) button.onclick = toggleBrightness;
   for (const button of document.querySelectorAll("[data-action]")) {
     button.onclick = () => {
       (button.closest("dialog") ?? screen).focus(); // the button may be disabled by its own work

@@ -3,7 +3,7 @@ import { get } from "./api.js";
 import { pickClass } from "./dialogs.js";
 import { $, make, onSingleClick, reconcile, setText, showName, showPictures } from "./dom.js";
 import { complain } from "./notices.js";
-import { UNDECIDED, attempt, store } from "./store.js";
+import { UNDECIDED, attempt, classOf, store } from "./store.js";
 import { openViewer } from "./viewer.js";
 
 const element = $("#questions");
@@ -84,8 +84,13 @@ function answering(answer) {
 }
 
 async function pickAnswer(row) {
-  const choice = await pickClass({ title: "This image is", rows: [row], createText: "Call it" });
-  if (choice?.createText) await attempt("answer", { row, name: choice.name });
+  const own = classOf(row);
+  const alone = "Call only this image";
+  const withItsClass = `Call it and its class, ${own.name},`;
+  const createTexts = own.named || own.accepted ? [alone] : [withItsClass, alone];
+  const choice = await pickClass({ title: "This image is", rows: [row], createTexts });
+  if (choice?.createText === alone) await attempt("make-class", { rows: [row], name: choice.name });
+  else if (choice?.createText) await attempt("answer", { row, name: choice.name });
   else if (choice) await attempt("move", { rows: [row], target: choice.id });
 }
 

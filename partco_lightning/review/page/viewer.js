@@ -60,7 +60,7 @@ async function render() {
   const facts = await get(`images/${row}/facts`).catch((error) => say(error.message));
   if (!facts || row !== current()) return;
   const words = { [ACCEPTED]: "✓ Accepted", [ASIDE]: "Set aside" };
-  setText($("#viewer-facts"), words[store.statusOf[row]] ?? `Undecided, ${Math.round(facts.certainty)}% certain`);
+  setText($("#viewer-facts"), words[store.statusOf[row]] ?? `Undecided. Its fit is ${Math.round(facts.certainty)}%, where 50% is a tie with another class.`);
   setText($("#viewer-file"), `${facts.path}\n${timeText(facts.time)}`);
   setText($("#neighbours-hint"), facts.neighbours.length ? "Click one to compare." : "No image is labelled yet.");
   const neighbours = facts.neighbours.map((id, index) => ({ id, index }));
