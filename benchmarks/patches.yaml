@@ -5,7 +5,7 @@ format: 1
 seeds: [0, 1, 2]
 flags: >-
   --config cub.yaml --config tuned.yaml --model.backbone facebook/dinov2-small
-  --trainer.max_epochs 20 --trainer.precision bf16-mixed
+  --trainer.max_epochs 20
 control: Every patch
 rows:
   Every patch:

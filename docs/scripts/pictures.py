@@ -30,7 +30,8 @@ def write_creatures(folder: Path) -> None:
 
 
 def draw_parts(work: Path) -> None:
-    subprocess.run([*PARTCO, "parts", "--config", "demo.yaml", "--out", work], check=True)
+    flags = ["--config", "demo.yaml", "--partco.num_parts", "fine", "--out", work]
+    subprocess.run([*PARTCO, "parts", *flags], check=True)
     sheet = Image.open(next(work.rglob("parts.png")))
     sheet.crop((0, 0, 4 * TILE - 4, 2 * TILE - 4)).save(PICTURES / "parts.jpg", quality=88)
 
@@ -44,7 +45,7 @@ def photograph_review(run: Path) -> None:
         try:
             address = next(line for line in server.stdout if line.startswith("http://"))
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            page = browser.new_page(viewport=WINDOW)
+            page = browser.new_page(viewport=WINDOW, bypass_csp=True)  # for the two waits
             page.goto(address.strip())
             page.wait_for_function("document.images.length > 20")
             page.wait_for_function("[...document.images].every(image => image.complete)")
