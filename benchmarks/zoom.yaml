@@ -2,7 +2,7 @@
 #
 #     partco sweep --config benchmarks/zoom.yaml --out zoom -- --data.root CUB50
 format: 1
-seeds: [0, 1, 2]
+seeds: [0]
 flags: >-
   --config cub.yaml --config tuned.yaml --model.backbone facebook/dinov2-small
   --partco.weight 0 --trainer.max_epochs 50 --trainer.precision bf16-mixed
