@@ -62,11 +62,14 @@ def read_block(block: nn.Module) -> PlainBlock | None:
     if not isinstance(first_norm, nn.LayerNorm) or first_norm.bias is None:
         return None
     dim = len(first_norm.bias)
-    *given, out = [m for m in attention.modules() if isinstance(m, nn.Linear)] or [None]
+    layers = [layer for layer in attention.modules() if isinstance(layer, nn.Linear)]
+    if not layers:
+        return None
+    *given, out = layers
     inputs, heads = _inputs_of(attention, given), _heads_of(attention)
     mlp_end = _child(mlp, _MLP_ENDS)
     is_square = sum(len(weight) for weight, _ in inputs) == 3 * dim
-    if out is None or heads is None or not is_square or not isinstance(mlp_end, nn.Linear):
+    if heads is None or not is_square or not isinstance(mlp_end, nn.Linear):
         return None
     plain = PlainBlock(
         first_norm=first_norm,
