@@ -1,6 +1,6 @@
 """Times `partco discover --epochs 0` against a transformers loop that only embeds two views.
 
-    python benchmarks/first_answer.py PHOTOS
+    python benchmarks/first_answer.py CLASS_FOLDERS
 
 Both start cold in a process of their own, and compute in the same number format. The loop's
 centre crop stands for the crop around the object, which costs the same to embed.
@@ -48,15 +48,19 @@ def seconds_of(*arguments: object) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("photos", type=Path)
+    parser.add_argument("photos", type=Path, help="with a sub-folder for each class")
     parser.add_argument("--loop", action="store_true", help="only run the plain loop")
     options = parser.parse_args()
     if options.loop:
         return plain_loop(options.photos)
-    plain = seconds_of(__file__, options.photos, "--loop")
+    from photos import arrange  # not above, where the plain loop would pay for its imports
+
     with tempfile.TemporaryDirectory() as work:
+        photos = Path(work, "photos")
+        arrange(options.photos, photos, "even")
+        plain = seconds_of(__file__, photos, "--loop")
         flags = ["--epochs", 0, "--backbone", BACKBONE, "--cache-dir", f"{work}/cache"]
-        command = ["-m", "partco_lightning", "discover", options.photos, "--out", f"{work}/run"]
+        command = ["-m", "partco_lightning", "discover", photos, "--out", f"{work}/run"]
         ours = seconds_of(*command, *flags)
     print(f"The plain loop {plain:.0f} s, discover {ours:.0f} s: {ours / plain - 1:+.0%}")
 

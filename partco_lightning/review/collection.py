@@ -58,9 +58,7 @@ class Collection:
 
     def bursts(self) -> np.ndarray:
         """A number for each image, which its copies and near copies share."""
-        from partco_lightning.runs.results import Results
-
-        return self.remembered("bursts", lambda: Results(self.folder, self.given_root).bursts)
+        return self.remembered("bursts", self._read_bursts)
 
     def remembered(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         with suppress(OSError, ValueError, EOFError):
@@ -108,9 +106,15 @@ class Collection:
             shutil.rmtree(outdated, ignore_errors=True)
         self._prepared = self._folder_for_present_results()  # `Results` may have added a file
         self.remember("points", points)
+        self.remember("bursts", results.bursts)
         with suppress(PartCoError):
             write_whole(self._prepared / "facts.json", json.dumps(facts))
         return facts, points
+
+    def _read_bursts(self) -> np.ndarray:
+        from partco_lightning.runs.results import Results
+
+        return Results(self.folder, self.given_root).bursts
 
     def _lay_out(self) -> np.ndarray:
         import torch

@@ -73,16 +73,19 @@ def test_a_run_of_fit_on_images_without_files_shows_them(vit):
         assert client.get("images/0/facts").json["time"] is None
 
 
-def test_a_prepared_run_opens_without_torch(review, run):
+def test_a_prepared_run_opens_without_torch_and_learns_without_timm(review, run):
     review.close()
     program = f"""
 import sys
 from partco_lightning.review.server import Review, make_app
-client = make_app(Review({str(run)!r}), "t").test_client()
+review = Review({str(run)!r})
+client = make_app(review, "t").test_client()
 paths = ("", "api/run", "api/state", "images/0/thumbnail")
 print([client.get(f"/t/{{path}}").status_code for path in paths], "torch" in sys.modules)
+review.learn()
+print("timm" in sys.modules)
 """
-    assert finish(start("-c", program)).strip() == "[200, 200, 200, 200] False"
+    assert finish(start("-c", program)).splitlines() == ["[200, 200, 200, 200] False", "False"]
 
 
 def test_the_command_serves_on_loopback_opens_a_browser_and_ends_quietly(review, run):
