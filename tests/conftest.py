@@ -8,6 +8,7 @@ from hypothesis import settings
 from PIL import Image
 
 from tests.support import making, miniatures
+from tests.support.making import NARROW
 
 # doctest must not import them
 collect_ignore = ["processes/scenarios.py", "gpu/stand_in.py", "released/write.py"]
@@ -36,6 +37,14 @@ def blank_charts(request, monkeypatch):
         blank = io.BytesIO()
         Image.new("1", (1, 1)).save(blank, "PNG")
         monkeypatch.setattr("partco_lightning.report.plots._png", lambda _: blank.getvalue())
+
+
+@pytest.fixture(scope="module")
+def narrow_heads():
+    """The projector is most of a tiny run. Other processes and stored checkpoints keep it wide."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("partco_lightning.methods.heads.HIDDEN", NARROW)
+        yield
 
 
 @pytest.fixture(scope="session")

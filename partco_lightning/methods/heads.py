@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from partco_lightning.runtime import full_precision
 
-BOTTLENECK = 256
+HIDDEN, BOTTLENECK = 2048, 256
 
 
 class Projector(nn.Sequential):
     """DINO's MLP, with three layers dim -> 2048 -> 2048 -> 256. Its output is normalised."""
 
     def __init__(self, dim: int, layers: int = 3) -> None:
-        widths = [dim, *[2048] * (layers - 1), BOTTLENECK]
+        widths = [dim, *[HIDDEN] * (layers - 1), BOTTLENECK]
         first, *others = (nn.Linear(*pair) for pair in pairwise(widths))
         super().__init__(first)
         for layer in others:

@@ -1,5 +1,6 @@
 """CMS's clustering: mean shift on the sphere, and Ward's agglomeration. Points are unit rows."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,9 +33,9 @@ class Kernel(NamedTuple):
         if count == 1:
             return points
         means = []
-        with torch.no_grad(), full_precision(points):
-            for rows in chunks(len(points), len(bank)):
-                nearest = (points[rows] @ bank.T).topk(count, dim=1).indices
+        with torch.no_grad():
+            for closeness in _closeness(points, bank):
+                nearest = closeness.topk(count, dim=1).indices
                 means.append(bank[nearest[:, 1:]].mean(dim=1))
         return (1 - self.step) * points + self.step * torch.cat(means)
 
@@ -48,12 +49,11 @@ class Members(NamedTuple):
     def assign(self, points: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The cluster of each point's nearest member, and a confidence. A member finds itself."""
         best = []
-        for rows in chunks(len(points), len(self.points)):
-            with full_precision(points):
-                cosines = points[rows] @ self.points.T
-            nearest = cosines.new_full((len(cosines), k), -torch.inf)
-            nearest.scatter_reduce_(1, self.clusters.expand_as(cosines), cosines, "amax")
-            best.append((nearest / _TEMPERATURE).softmax(dim=1).max(dim=1))
+        for closeness in _closeness(points, self.points):
+            nearest = closeness.new_full((len(closeness), k), -torch.inf)
+            nearest.scatter_reduce_(1, self.clusters.expand_as(closeness), closeness, "amax")
+            confidence = (nearest / _TEMPERATURE).softmax(dim=1).amax(dim=1)
+            best.append((confidence, nearest.argmax(dim=1)))
         confidence, clusters = (torch.cat(column) for column in zip(*best, strict=True))
         return clusters, confidence
 
@@ -86,6 +86,20 @@ def count_classes(points: Tensor, labels: Tensor) -> Estimate:
         if k - best == _PATIENCE_IN_COUNTS:
             break
     return Estimate(best, "gcd", scores)
+
+
+def _closeness(points: Tensor, others: Tensor) -> Iterator[Tensor]:
+    """Cosines with `others`, up to a constant for each point, for some `points` at a time.
+
+    A young head gives points that are all but parallel. Their plain cosines round to ties.
+    """
+    middle = others.mean(dim=0)
+    others = others - middle
+    half_squares = others.square().sum(dim=1) / 2
+    for rows in chunks(len(points), len(others)):
+        with full_precision(points):
+            products = (points[rows] - middle) @ others.T
+        yield products - half_squares
 
 
 def _sample(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

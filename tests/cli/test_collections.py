@@ -20,7 +20,10 @@ from partco_lightning.review.review import Review
 from tests.support.commands import checkpoint, metrics, partco, rows
 from tests.support.making import make_data, photo, save, write_photos, write_vit
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(count as foreground|no positive pair)")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*(count as foreground|no positive pair)"),
+    pytest.mark.usefixtures("narrow_heads"),
+]
 
 
 @pytest.fixture(scope="module")

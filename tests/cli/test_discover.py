@@ -9,7 +9,10 @@ from partco_lightning import PartCoError, discover
 from tests.support.commands import metrics, partco, rows
 from tests.support.making import write_photos, write_vit
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(count as foreground|no positive pair)")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*(count as foreground|no positive pair)"),
+    pytest.mark.usefixtures("narrow_heads"),
+]
 
 
 @pytest.fixture(scope="module")

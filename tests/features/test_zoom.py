@@ -17,6 +17,8 @@ from partco_lightning.methods import SimGCD
 from tests.support.commands import checkpoint, partco, rows, small
 from tests.support.making import SIZE, make_data, make_trainer, same_weights, save
 
+pytestmark = pytest.mark.usefixtures("narrow_heads")
+
 WIDTH, HEIGHT, SIDE = 96, 64, 24
 
 

@@ -93,3 +93,13 @@ def test_a_k_means_takes_its_place_if_asked_for(vit, cub):
     found = LastAnswer().find(host)
     assert torch.equal(found.clusters, torch.cdist(found.features, host.centres).argmin(dim=1))
     assert len(found.clusters.unique()) == 6
+
+
+def test_points_that_are_all_but_parallel_find_their_true_neighbours():
+    points = F.normalize(1 + 1e-4 * blobs()[0]).float()
+    distances = torch.cdist(points.double(), points.double())
+    nearest = distances.argsort(dim=1)[:, 1:9]
+    shifted = Kernel(neighbours=8, step=1).shift(points, points)
+    torch.testing.assert_close(shifted, points[nearest].mean(dim=1), rtol=0, atol=2e-7)
+    each_alone = mean_shift.Members(points, torch.arange(240))
+    assert each_alone.assign(points[:5], 240)[0].tolist() == [0, 1, 2, 3, 4]

@@ -15,6 +15,8 @@ from partco_lightning.methods.optimising import SGDWithAdam
 from tests.support.commands import partco, small
 from tests.support.making import make_data, make_trainer
 
+pytestmark = pytest.mark.usefixtures("narrow_heads")
+
 
 @pytest.mark.parametrize(
     ("overlay", "published"),

@@ -11,6 +11,8 @@ from partco_lightning.hardware import Processor
 from partco_lightning.methods import SimGCD, Tuned, optimising
 from tests.support.making import make_data, make_trainer, same_weights
 
+pytestmark = pytest.mark.usefixtures("narrow_heads")
+
 
 def trained(vit, photos, **settings):
     host, trainer = SimGCD(backbone=vit, num_classes=6, **settings), make_trainer(max_epochs=1)

@@ -18,6 +18,8 @@ from tests.support import miniatures
 from tests.support.hosts import HOSTS, part_loss, small_host
 from tests.support.making import make_data, make_trainer, same_weights
 
+pytestmark = pytest.mark.usefixtures("narrow_heads")
+
 
 @pytest.fixture(scope="module")
 def simgcd(vit, cub, tmp_path_factory):

@@ -11,6 +11,8 @@ from partco_lightning.methods import Tuned, losses
 from partco_lightning.methods.pseudo_labels import batch_shares, find_pseudo_labels, renumbered
 from tests.support.making import make_data, make_trainer, same_weights
 
+pytestmark = pytest.mark.usefixtures("narrow_heads")
+
 
 def test_the_entropy_term_is_the_divergence_from_the_prior():
     logits, prior = torch.rand(12, 5), torch.rand(5).softmax(dim=0)

@@ -13,14 +13,15 @@ from examples import existing
 from partco_lightning import PartCoCallback
 from partco_lightning.distributed import rank
 from partco_lightning.features.tokens import TokenCache
-from partco_lightning.methods import Frozen, SimGCD
+from partco_lightning.methods import Frozen, SimGCD, heads
 from partco_lightning.runs.answering import LastAnswer
 from tests.support.commands import partco, small
 from tests.support.hosts import HOSTS, part_loss, small_host
-from tests.support.making import make_data, make_trainer
+from tests.support.making import NARROW, make_data, make_trainer
 
 RANKS, VIT, CUB, PHOTOS, OUT = int(sys.argv[1]), *sys.argv[2:]
 DEVICES = {"devices": RANKS, "strategy": "ddp" if RANKS > 1 else "auto"}
+heads.HIDDEN = NARROW
 
 
 class Watch(Callback):

@@ -13,6 +13,8 @@ from partco_lightning.datasets.labels_csv import from_text, to_csv
 from tests.support.commands import partco, rows
 from tests.support.making import photo, save
 
+pytestmark = pytest.mark.usefixtures("narrow_heads")
+
 SORTED = {
     "a/1.png": "../../outside",
     "b/1.png": "../../outside",

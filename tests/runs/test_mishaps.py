@@ -15,7 +15,10 @@ from partco_lightning.methods import Host, SimGCD
 from tests.support.commands import checkpoint, metrics, partco, rows, small
 from tests.support.making import photo, same_weights, write_vit
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(count as foreground|no positive pair)")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*(count as foreground|no positive pair)"),
+    pytest.mark.usefixtures("narrow_heads"),
+]
 FILES = {"config.yaml", "last.ckpt", "metrics.json", "predictions.csv", "embeddings.npy"}
 FILES |= {"skipped.csv", "report.html", "diagnostics/attention.png", "diagnostics/k.png"}
 

@@ -7,6 +7,8 @@ import pytest
 from partco_lightning import Embedder, PartCoError, Results, gcd_accuracy, predict
 from tests.support.commands import metrics, partco, rows, small
 
+pytestmark = pytest.mark.usefixtures("narrow_heads")
+
 
 @pytest.fixture(scope="module")
 def run(vit, cub, tmp_path_factory):

@@ -8,6 +8,8 @@ from partco_lightning.methods import SimGCD
 from tests.support.commands import checkpoint, metrics, partco, small
 from tests.support.making import same_weights
 
+pytestmark = pytest.mark.usefixtures("narrow_heads")
+
 GROUPS = ("all", "old", "new")
 NO_TRAINING = ("--trainer.max_epochs", 0)
 

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from partco_lightning import GCDDataModule
 
 SIZE = 32
+NARROW = 128  # the hidden width of a projector, where its size does not matter
 
 
 def photo(label, index):
