@@ -44,6 +44,8 @@ def gcd_accuracy(
             f"There are {len(predicted)} predictions and {len(truth)} true classes. Give one of "
             "each for every image."
         )
+    if not truth:
+        warn("There is no image to score. Check the mask that chose the unlabelled images.")
     old = _old_classes(old_classes, truth)
     scored = [row for row, label in enumerate(truth) if label in old or not is_unknown(label)]
     _, clusters = numbered([predicted[row] for row in scored], "predicted")

@@ -85,3 +85,8 @@ def test_more_clusters_than_classes_and_no_image_at_all():
 def test_old_classes_that_never_occur_are_named():
     with pytest.warns(PartCoWarning, match="None of old_classes"):
         assert gcd_accuracy([0, 1], [1000, 7], old_classes=[0, 1])["new"] == 100
+
+
+def test_an_empty_selection_is_not_scored_in_silence():
+    with pytest.warns(PartCoWarning, match="no image to score"):
+        gcd_accuracy([], [], old_classes=["fox"])

@@ -64,6 +64,7 @@ def as_markdown(docstring: str) -> str:
     """`Args:` and `Attributes:` become lists."""
     listed = re.sub(r"^    ([*\w, ]+): ", r"- `\1`: ", docstring, flags=re.MULTILINE)
     listed = re.sub(r"^(Args|Attributes):\n", r"\1:\n\n", listed, flags=re.MULTILINE)
+    listed = re.sub(r"docs/([\w-]+\.md)", r"[\1](\1)", listed)
     return re.sub(r"^ {8}", "  ", listed, flags=re.MULTILINE).replace("Args:", "Arguments:")
 
 
