@@ -2,7 +2,7 @@
 #
 #     partco sweep --config benchmarks/patches.yaml --out patches -- --data.root CUB50
 format: 1
-seeds: [0, 1, 2, 3, 4, 5]
+seeds: [0, 1, 2, 3]
 flags: >-
   --config cub.yaml --config tuned.yaml --model.backbone facebook/dinov2-small
   --trainer.max_epochs 20
