@@ -115,6 +115,20 @@ class TokenCache:
             store.fill(keys[view], compute, f"Caching tokens ({view})", self.pixels.lost, at_once)
         return TokenReader(keys, stores, self.shape, device)
 
+    def of_some(self, view: View, rows: Sequence[int]) -> Tensor:
+        """The tokens of a few rows, which are stored without the rest."""
+        all_keys, store = self._keys(view), self.store(view)
+        keys = [all_keys[row] for row in rows]
+        lost: set[int] = set()
+
+        def compute(places: list[int]) -> Tensor:
+            tokens = self.compute(view, [rows[place] for place in places])
+            lost.update(place for place in places if rows[place] in self.pixels.lost)
+            return tokens
+
+        store.fill(keys, compute, f"Caching tokens ({view})", lost)
+        return torch.stack([store[key] for key in keys])
+
     def compute(self, view: View, rows: Sequence[int]) -> Tensor:
         device = self.processor.device
         pictures = self.pixels.pictures(rows, [view] * len(rows))[0]

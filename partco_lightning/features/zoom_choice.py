@@ -96,9 +96,12 @@ def _labelled_with_a_fellow(feed: ImageFeed) -> list[int]:
 def _features(feed: ImageFeed, backbone: Backbone, rows: list[int], view: View) -> Tensor:
     pieces = []
     for some in progress(_in_pieces(rows), "Trying the zoom"):
-        pixels = feed.pixels.read(some, [view] * len(some))[0].to(feed.processor.device)
+        if feed.cache is None:
+            images = feed.pixels.read(some, [view] * len(some))[0]
+        else:
+            images = feed.cache.of_some(view, some)
         with evaluating(backbone), feed.processor.autocast():
-            pieces.append(backbone(pixels).float().cpu())
+            pieces.append(backbone(images.to(feed.processor.device)).float().cpu())
     return torch.cat(pieces)
 
 

@@ -99,6 +99,12 @@ def test_the_boxes_do_not_depend_on_the_token_cache(scenes, vit):
     assert (boxes_in_pixels(streamed) == boxes_in_pixels(zoomed(scenes, vit, "object"))).all()
 
 
+def test_a_second_run_judges_the_zoom_without_the_frozen_blocks(scenes, vit, monkeypatch):
+    first = boxes_in_pixels(zoomed(scenes, vit, "object"))
+    monkeypatch.delattr("partco_lightning.backbones.Backbone.prefix")
+    assert (boxes_in_pixels(zoomed(scenes, vit, "object")) == first).all()
+
+
 def test_it_switches_itself_off_where_the_ground_tells_the_classes(tmp_path, vit, capsys):
     data = zoomed(write_scenes(tmp_path / "scenes", told_by="ground"), vit, "object")
     assert data.answer_view() == CENTRE
