@@ -75,21 +75,25 @@ class Backbone(nn.Module):
         return [self._pooled(tail, images, entering, grid) for tail in tails]
 
     def _pooled(self, tail: Any, images: Tensor, entering: Tensor, grid: Grid) -> Tensor:
-        blocks, last = tail or self.vit.blocks[self.cut :], None
-        plain = read_block(blocks[-1]) if self._shortcuts else None
-        tokens = self._run(blocks if plain is None else blocks[:-1], entering, grid, self.cut)
-        if plain is not None:
-            last = LastBlock(plain, tokens)
+        last = self.through(tail or self.vit.blocks[self.cut :], entering, grid)
+        if isinstance(last, LastBlock):
             pooled = self.vit.norm(last.class_token())
         elif self.pools_by_attention:
-            pooled = self.vit.pool(self.vit.norm(tokens))
+            pooled = self.vit.pool(self.vit.norm(last))
         elif self.vit.cls_token is not None:
-            pooled = self.vit.norm(tokens[:, 0])
+            pooled = self.vit.norm(last[:, 0])
         else:
-            pooled = self.vit.norm(tokens[:, self.num_prefix_tokens :]).mean(dim=1)
+            pooled = self.vit.norm(last[:, self.num_prefix_tokens :]).mean(dim=1)
         if torch.is_grad_enabled() and tail is None:
-            self.tap(ForwardPass(images, entering, last or tokens, grid))
+            self.tap(ForwardPass(images, entering, last, grid))
         return self.vit.fc_norm(pooled)
+
+    def through(self, tail: Any, entering: Tensor, grid: Grid) -> LastBlock | Tensor:
+        """The output of the blocks `tail`, or a last block that computes its tokens on request."""
+        plain = read_block(tail[-1]) if self._shortcuts else None
+        if plain is None:
+            return self._run(tail, entering, grid, self.cut)
+        return LastBlock(plain, self._run(tail[:-1], entering, grid, self.cut))
 
     def prefix(self, pixels: Tensor) -> Tensor:
         """The tokens that enter the first trainable block, (images, tokens, dim)."""

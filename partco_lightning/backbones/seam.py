@@ -65,6 +65,9 @@ class PatchSource(Protocol):
     def frozen_tokens(self, frozen: nn.Module, rows: Tensor) -> Tensor:
         """What the untrained ViT gives for those images, (len(rows), rows, columns, dim)."""
 
+    def frozen_patch_tokens(self, frozen: nn.Module, rows: Tensor, mask: Tensor) -> Tensor:
+        """What the untrained ViT gives in place of `patch_tokens`. Some of `mask` is true."""
+
     def dense(self, pixels: Tensor) -> Tensor:
         """A `PatchFunction` with the present weights, outside any step."""
 

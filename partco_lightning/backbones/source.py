@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from partco_lightning.backbones.last_block import LastBlock
 from partco_lightning.backbones.matching import locate
 from partco_lightning.backbones.seam import MOST_PASSES, Sighting, refuse_replica
+from partco_lightning.queueing import take
 
 if TYPE_CHECKING:
     from partco_lightning.backbones.backbone import Backbone
@@ -42,14 +43,9 @@ class BackboneSource:
 
     def patch_tokens(self, rows: Tensor, mask: Tensor) -> Tensor:
         seen, rows = self._in_pass(rows)
-        vit = self.backbone.vit
         if not mask.any():
-            return vit.patch_embed.proj.weight.new_zeros(0, self.dim)
-        prefix = mask.new_zeros(len(mask), self.backbone.num_prefix_tokens)
-        mask = torch.cat([prefix, mask], dim=1)
-        if isinstance(seen.last, LastBlock):
-            return vit.norm(seen.last.chosen_tokens(rows, mask))
-        return vit.norm(seen.last[rows][mask])
+            return self.backbone.vit.patch_embed.proj.weight.new_zeros(0, self.dim)
+        return self._chosen_of(seen.last, rows, mask)
 
     def release(self) -> None:
         self._passes, self._chosen = [], None
@@ -65,8 +61,20 @@ class BackboneSource:
         seen, rows = self._in_pass(rows)
         return self.backbone.patches_after(frozen, seen.entering[rows], seen.grid)
 
+    def frozen_patch_tokens(self, frozen: nn.Module, rows: Tensor, mask: Tensor) -> Tensor:
+        seen, rows = self._in_pass(rows)
+        last = self.backbone.through(frozen, take(seen.entering, rows), seen.grid)
+        return self._chosen_of(last, torch.arange(len(rows)), mask)
+
     def dense(self, pixels: Tensor) -> Tensor:
         return self.backbone.dense(pixels)
+
+    def _chosen_of(self, last: LastBlock | Tensor, rows: Tensor, mask: Tensor) -> Tensor:
+        prefix = mask.new_zeros(len(mask), self.backbone.num_prefix_tokens)
+        mask = torch.cat([prefix, mask], dim=1)
+        if isinstance(last, LastBlock):
+            return self.backbone.vit.norm(last.chosen_tokens(rows, mask))
+        return self.backbone.vit.norm(last[rows][mask])
 
     def _in_pass(self, rows: Tensor) -> tuple[ForwardPass, Tensor]:
         assert self._chosen is not None

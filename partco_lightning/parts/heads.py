@@ -22,6 +22,18 @@ def pool_parts(tokens: Tensor, slots: Tensor, count: int) -> Tensor:
     return sums / send(sizes[:, None], tokens.device)
 
 
+def part_means(tokens: Tensor, maps: Tensor, order: int, parts: int) -> tuple[Tensor, Tensor]:
+    """The means, (images, parts, dim), and on the CPU the visible ones, (images, parts).
+
+    `tokens`, (chosen, dim), are those of the foreground of `maps`, (images, 2, patches).
+    """
+    images = len(maps)
+    image, patch = (maps[:, 0] > 0).nonzero(as_tuple=True)
+    slots = image * parts + maps[image, order, patch] - 1
+    means = pool_parts(tokens, slots, images * parts).view(images, parts, tokens.shape[1])
+    return means, torch.bincount(slots, minlength=images * parts).view(images, parts) > 0
+
+
 def _mlp(dim: int, out_dim: int) -> nn.Module:
     return nn.Sequential(nn.Linear(dim, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, out_dim))
 

@@ -66,6 +66,14 @@ class Mapper:
         self._check_grid(maps)
         return maps[rows].flatten(2), num_parts
 
+    @torch.no_grad()
+    def untrained_patches(self, rows: Tensor, mask: Tensor) -> Tensor:
+        """The source's `patch_tokens`, as the ViT gave them before it trained."""
+        frozen = self._untrained_tail()
+        if not mask.any():
+            return torch.zeros(0, self.source.dim, device=self.device)
+        return self.source.frozen_patch_tokens(frozen, rows, mask)
+
     def state(self) -> dict[str, Any]:
         return {
             "labeller": self.labeller and self.labeller.state(),
@@ -81,8 +89,14 @@ class Mapper:
             self._frozen.load_state_dict(state["frozen"])
 
     @property
-    def _device(self) -> torch.device:
+    def device(self) -> torch.device:
         return next(self.vit.parameters()).device
+
+    def _untrained_tail(self) -> nn.Module:
+        """It is copied in the first step, so before any weight has moved."""
+        if self._frozen is None:
+            self._frozen = self.source.freeze().eval()
+        return self._frozen.to(self.device)
 
     def _found_by_id(
         self, batch: FirstViewBatch, sighting: Sighting
@@ -110,12 +124,10 @@ class Mapper:
         self, batch: FirstViewBatch, sighting: Sighting, rows: Tensor
     ) -> tuple[Tensor, tuple[int, int]]:
         self.origin = "mapped once for each view" if batch.holds_tokens else "mapped in each step"
-        if self._frozen is None:
-            self._frozen = self.source.freeze().eval()
-        self._frozen.to(self._device)
+        self._untrained_tail()
         with torch.no_grad():
             labeller = self.labeller or self._fit(batch, sighting)
-            labeller = self.labeller = labeller.to(self._device)
+            labeller = self.labeller = labeller.to(self.device)
         if not len(rows):  # not every ViT takes an empty batch
             patches = math.prod(self.source.grid())
             return torch.zeros(0, 2, patches, dtype=torch.uint8), labeller.num_parts
@@ -152,10 +164,10 @@ class Mapper:
         assert self._frozen is not None
         own = self.source.frozen_tokens(self._frozen, torch.arange(len(batch.labels)))
         tokens = distributed.gather(own.float())
-        labels = distributed.gather(batch.labels.to(self._device))
+        labels = distributed.gather(batch.labels.to(self.device))
         return tokens[choose_sample(labels)]
 
     def _sample_of_loader(self, dtype: torch.dtype) -> Tensor:
-        images = sample_images(self.loader, self.options.read_batch).to(self._device, dtype)
+        images = sample_images(self.loader, self.options.read_batch).to(self.device, dtype)
         with evaluating(self.vit):
             return torch.cat([self.source.dense(some) for some in images.split(_AT_ONCE)])

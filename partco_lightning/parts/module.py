@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from partco_lightning import distributed
 from partco_lightning.backbones.seam import Sighting, unwrapped
 from partco_lightning.errors import PartCoError, require_format, warn
-from partco_lightning.parts import recipes
-from partco_lightning.parts.heads import PaperHead, ReleaseHead, pool_parts
+from partco_lightning.parts import anchor, recipes
+from partco_lightning.parts.heads import PaperHead, ReleaseHead, part_means
 from partco_lightning.parts.logits import first_view_logits
 from partco_lightning.parts.mapper import Mapper
 from partco_lightning.parts.options import Options
@@ -27,8 +27,8 @@ _ORDERS = {"first": (0,), "second": (1,), "both": (0, 1)}
 class PartCo(nn.Module):
     """The part loss of a ViT. Call it after the step's forward pass, and add what it returns.
 
-    Give its `parameters()` to the optimiser: they are the part head's. The ViT stays the host's,
-    and is in neither `parameters()` nor `state_dict()`.
+    Give its `parameters()` to the optimiser: they are the part head's, and `anchor` has none. The
+    ViT stays the host's, and is in neither `parameters()` nor `state_dict()`.
 
     Args:
         backbone: The ViT, with its frozen blocks already frozen.
@@ -52,10 +52,13 @@ class PartCo(nn.Module):
         self._steps = 0
         self._introduced = False
         self._pairs: Tensor | None = None
+        self._first_weights: Tensor | None = None
+        if self.options.recipe == "anchor":
+            return
         with own_random_stream(self._seed):
             head = PaperHead if self.options.recipe == "paper" else ReleaseHead
             self.head = head(source.dim, self.options.dim).to(trainable[0])
-        self._first_weights: Tensor | None = self._some_weights()
+        self._first_weights = self._some_weights()
 
     def forward(self, batch: Any, logits: Any = None, progress: float = 1.0) -> Tensor:
         """The weighted part loss of the global batch.
@@ -69,8 +72,10 @@ class PartCo(nn.Module):
         if not 0 <= progress <= 1:
             warn("PartCo's progress is outside 0 to 1. Give epoch / epochs, a share of the run.")
         try:
-            loss = self._loss(read_batch(batch, self.options.read_batch), logits, progress)
-            return self.options.weight * loss
+            read = read_batch(batch, self.options.read_batch)
+            if self.options.recipe == "anchor":
+                return self.options.weight * self._anchor_loss(read, progress)
+            return self.options.weight * self._contrastive_loss(read, logits, progress)
         finally:
             self._mapper.source.release()
 
@@ -111,7 +116,32 @@ class PartCo(nn.Module):
         *_, last = self.head.parameters()
         return last.detach().cpu().float().clone()
 
-    def _loss(self, batch: FirstViewBatch, logits: Any, progress: float) -> Tensor:
+    def _anchor_loss(self, batch: FirstViewBatch, progress: float) -> Tensor:
+        mapper, strength = self._mapper, anchor.strength(progress)
+        if not strength:
+            if not self._steps:
+                warn(
+                    f"The recipe 'anchor' acts in the first {anchor.LASTS:.0%} of a run, and has "
+                    "seen no step of that. Give PartCo progress=epoch / epochs."
+                )
+            return torch.zeros((), device=mapper.device)
+        sighting, rows = mapper.source.select(batch.images), torch.arange(len(batch.labels))
+        patches = self.options.patches_per_part or anchor.PATCHES_PER_PART
+        maps, num_parts = self._maps_of_step(batch, sighting, rows, patches)
+        self._introduce(sighting, num_parts, "each part is held near its start")
+        foreground = maps[:, 0] > 0
+        trained = mapper.source.patch_tokens(rows, foreground)
+        untrained = mapper.untrained_patches(rows, foreground)
+        losses = []
+        for order in _ORDERS[self.options.order]:
+            now, visible = part_means(trained, maps, order, num_parts[order])
+            before, _ = part_means(untrained, maps, order, num_parts[order])
+            of_all_ranks = map(distributed.gather, (now, before, send(visible, now.device)))
+            with full_precision(now):
+                losses.append(anchor.anchor_loss(*of_all_ranks))
+        return strength * torch.stack(losses).mean()
+
+    def _contrastive_loss(self, batch: FirstViewBatch, logits: Any, progress: float) -> Tensor:
         options, source = self.options, self._mapper.source
         device = next(self.parameters()).device
         sighting = source.select(batch.images)
@@ -131,16 +161,13 @@ class PartCo(nn.Module):
         rows = candidates(targets.classes >= 0)
         chosen = send(rows, device)
         targets = recipes.Targets(*(distributed.gather(column[chosen]) for column in targets))
-        maps, num_parts = self._mapper(batch, sighting, rows)
-        if not self._introduced:
-            self._introduce(sighting, logits, num_parts)
-        self._steps += 1
-        if options.patches_per_part is not None:
-            finest, seed = (
-                _ORDERS[options.order][-1],
-                derive_seed(self._seed, self._steps, "patches"),
+        maps, num_parts = self._maps_of_step(batch, sighting, rows, options.patches_per_part)
+        if logits is None or not options.unsupervised:
+            self._introduce(sighting, num_parts, "labels alone")
+        else:
+            self._introduce(
+                sighting, num_parts, f"labels and the logits of {logits.shape[1]} classes"
             )
-            maps = thinned(maps, finest, options.patches_per_part, seed)
         projected = self._project_foreground(maps, rows, batch.first_row)
         losses = []
         for order in _ORDERS[options.order]:
@@ -151,6 +178,18 @@ class PartCo(nn.Module):
             self._pairs = pairs if self._pairs is None else self._pairs + pairs
             losses.append(loss)
         return torch.stack(losses).mean()
+
+    def _maps_of_step(
+        self, batch: FirstViewBatch, sighting: Sighting, rows: Tensor, patches_per_part: int | None
+    ) -> tuple[Tensor, tuple[int, int]]:
+        """With the number of parts of each order. It counts the step."""
+        maps, num_parts = self._mapper(batch, sighting, rows)
+        self._steps += 1
+        if patches_per_part is not None:
+            finest = _ORDERS[self.options.order][-1]
+            seed = derive_seed(self._seed, self._steps, "patches")
+            maps = thinned(maps, finest, patches_per_part, seed)
+        return maps, num_parts
 
     def _project_foreground(self, maps: Tensor, rows: Tensor, first_row: int) -> Tensor:
         """The head's output for each foreground patch of those rows, (patches, dim)."""
@@ -164,25 +203,19 @@ class PartCo(nn.Module):
         self, projected: Tensor, maps: Tensor, order: int, parts: int
     ) -> tuple[Tensor, Tensor]:
         """Of all ranks: features, (images, parts, dim), and the visible ones, (images, parts)."""
-        images = len(maps)
-        image, patch = (maps[:, 0] > 0).nonzero(as_tuple=True)
-        slots = image * parts + maps[image, order, patch] - 1
-        features = self.head.per_part(pool_parts(projected, slots, images * parts))
-        features = features.view(images, parts, self.options.dim)
-        visible = torch.bincount(slots, minlength=images * parts).view(images, parts) > 0
+        means, visible = part_means(projected, maps, order, parts)
+        features = self.head.per_part(means)
         return distributed.gather(features), distributed.gather(send(visible, features.device))
 
-    def _introduce(self, sighting: Sighting, logits: Tensor | None, parts: tuple[int, int]) -> None:
-        """Say what was attached to what."""
+    def _introduce(self, sighting: Sighting, parts: tuple[int, int], targets: str) -> None:
+        """Say once what was attached to what."""
+        if self._introduced:
+            return
         self._introduced = True
         source, vit = self._mapper.source, type(self._mapper.vit).__name__
         rows, columns = source.grid()
         counts = " and ".join(str(parts[order]) for order in _ORDERS[self.options.order])
         view = "the first view" if sighting.unchanged else "the first view as the step changed it"
-        if logits is None or not self.options.unsupervised:
-            targets = "labels alone"
-        else:
-            targets = f"labels and the logits of {logits.shape[1]} classes"
         say(
             f"PartCo reads {rows}x{columns} patches of width {source.dim} from {vit}, in {view} "
             f"({len(sighting.images)} images); {counts} parts, {self._mapper.origin}; {targets}."

@@ -32,7 +32,8 @@ class Options:
 
     Args:
         weight: Scale of the part loss. 0 is the control, with the same views and batches.
-        recipe: `release` is what the authors' code does, `paper` is equations 6-8.
+        recipe: `release` is what the authors' code does, `paper` is equations 6-8. `anchor` is
+            ours: it holds each part near its start, and reads no labels or logits.
         order: First-order parts, their sub-parts, or the mean of both losses.
         dim: Output size of the part head.
         unsupervised: Use pseudo-labels for unlabelled images, where there are logits.
@@ -51,7 +52,7 @@ class Options:
         foreground: `component` is the paper's first principal component. `attention` checks that
             against the class token's attention, and finds small objects too.
         patches_per_part: Read only so many patches of each part, drawn anew in each step. It is
-            quicker, and no longer the exact loss.
+            quicker, and no longer the exact loss. By default all, or one for `anchor`.
     """
 
     weight: float = 1.0
@@ -72,7 +73,7 @@ class Options:
 
     def __post_init__(self) -> None:
         require_range("weight", self.weight, 0)
-        require_choice("recipe", self.recipe, ("release", "paper"))
+        require_choice("recipe", self.recipe, ("release", "paper", "anchor"))
         require_choice("order", self.order, ("first", "second", "both"))
         require_range("dim", self.dim, 2, 65_536)
         require_range("foreground_threshold", self.foreground_threshold, 0, 1)

@@ -1,4 +1,4 @@
-"""The two recipes: which images take part at a point of the run, and how the terms add up."""
+"""The published recipes: which images take part at a point of the run, and how the terms add up."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from partco_lightning.parts import losses
 
-Recipe = Literal["release", "paper"]
+Recipe = Literal["release", "paper", "anchor"]
 
 SUPERVISED_SHARE = 0.35
 _UNSUPERVISED_FROM = 30 / 200

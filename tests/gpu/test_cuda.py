@@ -116,7 +116,7 @@ class NoWaiting(Callback):
     on_exception = on_train_batch_end
 
 
-@pytest.mark.parametrize("recipe", ["release", "paper"])
+@pytest.mark.parametrize("recipe", ["release", "paper", "anchor"])
 @pytest.mark.parametrize(
     "kind", [SimGCD, GCD, SelEx, Tuned, ProtoGCD, DebGCD, HypSimGCD, LegoGCD, CMS]
 )

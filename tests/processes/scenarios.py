@@ -24,13 +24,16 @@ DEVICES = {"devices": RANKS, "strategy": "ddp" if RANKS > 1 else "auto"}
 heads.HIDDEN = NARROW
 
 
+def weights_of(module):
+    return torch.cat([torch.zeros(0), *(p.detach().flatten() for p in module.parameters())])
+
+
 class Watch(Callback):
     def __init__(self):
         self.seen = {"ids": [], "labels": [], "losses": []}
 
     def on_train_start(self, trainer, host):
-        head = trainer.callbacks[0].partco.head
-        self.seen["first head"] = torch.nn.utils.parameters_to_vector(head.parameters()).detach()
+        self.seen["first head"] = weights_of(trainer.callbacks[0].partco)
 
     def on_train_batch_start(self, trainer, host, batch, _):
         self.seen["ids"].append(batch[2])
@@ -44,9 +47,8 @@ class Watch(Callback):
         self.seen.setdefault("gradients", torch.cat([p.grad.flatten() for p in trained]))
 
     def on_train_end(self, trainer, host):
-        head = trainer.callbacks[0].partco.head
-        self.seen["head"] = torch.nn.utils.parameters_to_vector(head.parameters()).detach()
-        self.seen["weights"] = torch.nn.utils.parameters_to_vector(host.parameters()).detach()
+        self.seen["head"] = weights_of(trainer.callbacks[0].partco)
+        self.seen["weights"] = weights_of(host)
 
 
 def fit(host, data, recipe="release", ckpt_path=None, save=None, **options):
@@ -110,6 +112,7 @@ def main():
     seen = {
         "release": fit(SimGCD(backbone=VIT), cub(), max_epochs=4),
         "paper": fit(SimGCD(backbone=VIT), cub(), "paper"),
+        "anchor": fit(SimGCD(backbone=VIT), cub(), "anchor", limit_val_batches=0),
         **every_host(Path(OUT).parent / "1" / "fit" / "last.ckpt"),
     }
     if RANKS == 2:

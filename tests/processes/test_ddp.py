@@ -77,7 +77,7 @@ def test_losses_and_gradients_are_those_of_one_process(seen, run):
         torch.testing.assert_close(rank[run]["gradients"], alone["gradients"], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("host", TRAINED)
+@pytest.mark.parametrize("host", [*TRAINED, "anchor"])
 def test_two_ranks_train_as_one_process_does(seen, host):
     alone, _, second = (rank[host] for rank in seen)
     assert second["losses"] == pytest.approx(alone["losses"], abs=1e-3)

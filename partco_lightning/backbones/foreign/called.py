@@ -57,6 +57,9 @@ class CalledViT:
     def frozen_tokens(self, frozen: nn.Module, rows: Tensor) -> Tensor:
         return self._call(frozen, self._pixels[rows])
 
+    def frozen_patch_tokens(self, frozen: nn.Module, rows: Tensor, mask: Tensor) -> Tensor:
+        return self.frozen_tokens(frozen, rows).flatten(1, 2)[mask]
+
     def dense(self, pixels: Tensor) -> Tensor:
         return self._call(self.vit, pixels)
 

@@ -119,6 +119,9 @@ class HookedViT:
             tokens = norm(tokens)
         return self._on_grid(chosen, by_image(tokens))
 
+    def frozen_patch_tokens(self, frozen: nn.Module, rows: Tensor, mask: Tensor) -> Tensor:
+        return self.frozen_tokens(frozen, rows).flatten(1, 2)[mask]
+
     def dense(self, pixels: Tensor) -> Tensor:
         kept, self._passes, self._watch_all = self._passes, [], True
         try:

@@ -1,0 +1,13 @@
+# What parts give `tuned` on cub50: the share of the object's crop, and that of the loss.
+#
+#     partco sweep --config benchmarks/parts.yaml --out parts -- --data.root CUB50
+format: 1
+seeds: [0, 1, 2]
+flags: >-
+  --config cub.yaml --config tuned.yaml --model.backbone facebook/dinov2-small
+  --trainer.max_epochs 50 --trainer.precision 32-true
+control: No parts
+rows:
+  Crop and loss: --data.zoom object --partco.recipe anchor
+  No parts: --data.zoom centre --partco.weight 0
+  Crop alone: --data.zoom object --partco.weight 0
