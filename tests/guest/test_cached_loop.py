@@ -100,6 +100,14 @@ def test_partco_may_be_made_before_the_cache():
     assert (found - expected).norm() < 0.01 * expected.norm()
 
 
+def test_the_anchor_holds_a_cached_loop_as_it_does_one_on_pixels():
+    options = {"recipe": "anchor", "weight": 2, "patches_per_part": 64}
+    free = trained_weights(dino(), cached=False, **{**options, "weight": 0})
+    expected = trained_weights(dino(), cached=False, **options)
+    found = trained_weights(dino(), cached=True, **options)
+    assert (found - expected).norm() < 0.1 * (free - expected).norm()
+
+
 def test_a_step_runs_no_frozen_block_and_maps_each_view_once(monkeypatch):
     vit, images, attend = dino(), [], Attention.forward
     loader = cache_tokens(vit, make_loader())

@@ -46,6 +46,13 @@ def test_the_fast_path_gives_the_loss_of_a_plain_pass(vit, cub, cached_views, bl
     assert plain.found == pytest.approx(plain.expected, rel=0.01, abs=1e-5)
 
 
+def test_rounding_alone_is_no_drift(vit, cub):
+    parts = PartCoCallback(recipe="anchor")
+    trainer = make_trainer(parts, precision="bf16-mixed", max_steps=1)
+    trainer.fit(SimGCD(backbone=vit), make_data(cub, "cub"))
+    assert trainer.callback_metrics["part_loss_step"] < 1e-3
+
+
 def test_a_resumed_run_is_held_to_the_same_start(vit, cub):
     def weights(ckpt_path=None, **options):
         seed_everything(0, verbose=False)
