@@ -6,7 +6,6 @@ python benchmarks/tuned_step.py CUB50
 import argparse
 from pathlib import Path
 
-import torch
 from common import PRECISION, machine_name, quiet_trainer
 from steps.ours import TOGETHER, Clock
 
@@ -36,8 +35,7 @@ def main() -> None:
         clock, partco = Clock(), PartCoCallback("backbone", "prototypes", **part_loss)
         trainer = quiet_trainer(partco, clock, precision=options.precision, **length)
         trainer.fit(Tuned(backbone=options.backbone), datamodule=data)
-        seconds = torch.tensor(clock.ends, dtype=torch.float64)[WARM_UP:].diff().median()
-        print(f"{name:28}{seconds:8.3f} s", flush=True)
+        print(f"{name:28}{clock.median_step(WARM_UP):8.3f} s", flush=True)
 
 
 if __name__ == "__main__":

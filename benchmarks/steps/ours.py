@@ -49,6 +49,9 @@ class Clock(Callback):
         if trainer.global_step % TOGETHER == 0:
             self.ends.append(now() / TOGETHER)
 
+    def median_step(self, warm_up: int) -> float:
+        return float(torch.tensor(self.ends, dtype=torch.float64)[warm_up:].diff().quantile(0.5))
+
 
 def our_step(backbone, work: Path, precision, crops, steps, callbacks=(), **options) -> float:
     """The median step after the first quarter of a run, in which the unsupervised term is off."""
@@ -58,4 +61,4 @@ def our_step(backbone, work: Path, precision, crops, steps, callbacks=(), **opti
     quiet_trainer(partco, clock, *callbacks, precision=precision, max_steps=steps * TOGETHER).fit(
         SimGCD(backbone=backbone, num_classes=CLASSES, lr=0.01), datamodule=data
     )
-    return float(torch.tensor(clock.ends, dtype=torch.float64)[steps // 4 :].diff().quantile(0.5))
+    return clock.median_step(warm_up=steps // 4)

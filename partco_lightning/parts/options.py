@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from torch import Tensor, nn
 
@@ -73,7 +73,7 @@ class Options:
 
     def __post_init__(self) -> None:
         require_range("weight", self.weight, 0)
-        require_choice("recipe", self.recipe, ("release", "paper", "anchor"))
+        require_choice("recipe", self.recipe, get_args(Recipe))
         require_choice("order", self.order, ("first", "second", "both"))
         require_range("dim", self.dim, 2, 65_536)
         require_range("foreground_threshold", self.foreground_threshold, 0, 1)
