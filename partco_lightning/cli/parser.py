@@ -19,6 +19,7 @@ from partco_lightning.methods import Host, SimGCD, registry
 from partco_lightning.methods.record import checkpoint_file, read_checkpoint
 from partco_lightning.parts.options import PYTHON_ONLY, Options
 from partco_lightning.runs import settings
+from partco_lightning.runtime import say
 
 _HARDWARE = ("accelerator", "devices", "strategy", "num_nodes")
 _TOOLS = ("logger", "callbacks", "profiler", "plugins")
@@ -70,6 +71,8 @@ class CommandLine(LightningCLI):
             defaults = self._restored(self.saved, config.data.root)
             config = _parse(parser, [f"--config={json.dumps(defaults, ensure_ascii=False)}", *args])
             config.data.image_size = record.image_size
+            if settings.SAVED_CONFIG in self.saved:
+                _keep_use_of_parts(settings.saved_settings(self.saved), config)
             if self.command == "fit":
                 _warn_of_lost_tools(self.saved, config.trainer)
         config.out = out
@@ -177,6 +180,23 @@ def _ours_behind(error: BaseException | None) -> PartCoError | None:
     while error is not None and not isinstance(error, PartCoError):
         error = error.__cause__ or error.__context__
     return error
+
+
+def _keep_use_of_parts(saved: settings.Config, config: Namespace) -> None:
+    """A model is built for its zoom, and the anchor shares no state with a published recipe."""
+    zoom = saved["data"].get("zoom", "none")
+    recipe = saved["partco"].get("recipe", "release")
+    kept = {}
+    if config.data.zoom != zoom:
+        kept["data.zoom"] = zoom
+    if config.partco.recipe != recipe and "anchor" in (config.partco.recipe, recipe):
+        kept["partco.recipe"] = recipe
+    for key, value in kept.items():
+        say(
+            f"The run keeps its --{key} {value}. For {config[key]}, start a new one, with "
+            "--model.init_from if you like."
+        )
+        config[key] = value
 
 
 def _warn_of_lost_tools(checkpoint: dict[str, Any], trainer: Namespace) -> None:
