@@ -2,7 +2,7 @@
 #
 #     partco sweep --config benchmarks/anchor.yaml --out anchor -- --data.root CUB50
 format: 1
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4, 5]
 flags: >-
   --config cub.yaml --model.backbone facebook/dinov2-small --model.trainable_blocks 1
   --partco.recipe anchor --trainer.max_epochs 20 --trainer.precision 32-true

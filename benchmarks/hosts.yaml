@@ -5,7 +5,7 @@ format: 1
 seeds: [0]
 flags: >-
   --config cub.yaml --model.backbone facebook/dinov2-small --model.trainable_blocks 1
-  --partco.weight 0 --trainer.max_epochs 20 --trainer.precision 32-true
+  --partco.weight 0 --data.zoom none --trainer.max_epochs 20 --trainer.precision 32-true
 rows:
   ProtoGCD: --config protogcd.yaml
   ProtoGCD, a tenth: --config protogcd.yaml --model.lr 0.01

@@ -2,12 +2,12 @@
 #
 #     partco sweep --config benchmarks/parts.yaml --out parts -- --data.root CUB50
 format: 1
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4, 5]
 flags: >-
   --config cub.yaml --config tuned.yaml --model.backbone facebook/dinov2-small
   --trainer.max_epochs 50 --trainer.precision 32-true
 control: No parts
 rows:
-  Crop and loss: --data.zoom object --partco.recipe anchor
+  Crop and loss:
   No parts: --data.zoom centre --partco.weight 0
-  Crop alone: --data.zoom object --partco.weight 0
+  Crop alone: --partco.weight 0

@@ -1,4 +1,4 @@
-# Overlay: what `partco discover` runs. It is tuned.yaml, for photographs from the field.
+# Overlay: what `partco discover` runs. It is the host `Tuned`, for photographs from the field.
 format: 1
 model:
   class_path: partco_lightning.methods.Tuned

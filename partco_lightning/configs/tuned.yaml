@@ -6,5 +6,8 @@ model:
     lr: 0.1
     backbone_lr_scale: 0.1
     entropy_weight: 1
+data:
+  zoom: object
 partco:
-  unsupervised: false  # the part loss's pseudo-label term did harm on Stanford Cars
+  recipe: anchor
+  unsupervised: false  # for a published recipe, whose pseudo-label term did harm on Stanford Cars

@@ -112,7 +112,23 @@ def test_ablation_flags_reach_the_run(flags, vit, cub, tmp_path):
     assert np.isfinite(metrics("run")["history"]["part_loss"]["1"])
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--partco.order both",
+        "--partco.recipe paper --partco.unsupervised true",
+        "--data.first_view crop",
+        "--data.cached_views 0",
+        "--model.trainable_blocks 2",
+    ],
+)
+def test_tuned_takes_the_ablation_flags_too(flags, vit, cub):
+    fit(vit, cub, "cub", "tuned", *flags.split())
+    assert metrics("run")["history"]["part_loss"]["1"] > 0
+
+
 @pytest.mark.downloads
 def test_the_demo_scores_far_above_chance():
-    partco("fit", "--config", "demo.yaml", "--data.image_size", 112, "--trainer.max_epochs", 10)
+    shorter = ["--data.image_size", 112, "--data.cached_views", 1, "--trainer.max_epochs", 6]
+    partco("fit", "--config", "demo.yaml", *shorter)
     assert metrics("runs/demo")["all"] > 45  # chance is about 25

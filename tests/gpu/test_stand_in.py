@@ -27,8 +27,15 @@ def classes(run):
 
 
 @pytest.mark.filterwarnings("ignore:.*(count as foreground|no positive pair)")
-def test_a_second_device_gives_the_cpus_answer_and_no_step_waits_for_it(vit, photos):
+@pytest.mark.parametrize(
+    ("recipe", "zoom", "with_parts"), [("release", "none", 6), ("anchor", "object", 4)]
+)
+def test_a_second_device_gives_the_cpus_answer_and_no_step_waits_for_it(
+    recipe, zoom, with_parts, vit, photos
+):
+    """The anchor has faded by the third epoch."""
     flags = ["--config", "cub.yaml", "--config", "tuned.yaml", *small(vit, photos, epochs=3)]
+    flags += ["--partco.recipe", recipe, "--data.zoom", zoom]
     flags += ["--data.dataset", "folder", "--model.num_classes", "auto", "--data.num_workers", 0]
     partco("fit", *flags, "--out", "cpu", "--data.cache_dir", "cpu-cache")
     flags += ["--out", "there", "--data.cache_dir", "cache"]
@@ -37,4 +44,4 @@ def test_a_second_device_gives_the_cpus_answer_and_no_step_waits_for_it(vit, pho
     assert classes("there") == classes("cpu")
     steps = json.loads(Path("waits.json").read_text())
     later_steps = [waits for at, waits in enumerate(steps) if at % 3]  # the first one clusters
-    assert later_steps == [[QUEUED]] * 6
+    assert later_steps == [[QUEUED]] * with_parts + [[]] * (6 - with_parts)

@@ -74,6 +74,20 @@ def test_a_checkpoint_resumes(host):
         assert values == {**before[curve], "3": values["3"]}
 
 
+def test_tuned_resumes_by_its_first_command_as_it_began(capsys):
+    shutil.copytree("tuned", "alone")
+    longer = [*HERE, "--trainer.max_epochs", 3]
+    partco("fit", "--ckpt_path", "alone/last.ckpt", *longer)
+    assert "keeps" not in capsys.readouterr().err
+    partco("fit", "--config", "tuned.yaml", *longer, "--out", "tuned", "--ckpt_path", "last")
+    said = capsys.readouterr().err
+    assert "keeps its --partco.recipe release" in said
+    assert "keeps its --data.zoom none" in said
+    assert same_weights(checkpoint("tuned")["state_dict"], checkpoint("alone")["state_dict"])
+    config = yaml.safe_load(Path("tuned/config.yaml").read_text())
+    assert (config["partco"]["recipe"], config["data"]["zoom"]) == ("release", "none")
+
+
 def test_a_saved_config_repeats_its_run_from_the_stored_tokens_and_maps(monkeypatch):
     passes, prefix = [], Backbone.prefix
     monkeypatch.setattr(Backbone, "prefix", lambda s, x: passes.append(len(x)) or prefix(s, x))
@@ -148,5 +162,13 @@ def test_every_flag_exists(command, released):
     assert set(interface.flags(command)) >= set(released["flags"][command])
 
 
-def test_every_bundled_config_is_unchanged(released):
+def test_every_published_config_is_unchanged(released):
+    del released["configs"]["tuned.yaml"]
     assert interface.bundled_configs().items() >= released["configs"].items()
+
+
+def test_two_flags_give_the_first_releases_tuned(released):
+    Path("first.yaml").write_text(yaml.safe_dump(released["configs"]["tuned.yaml"]))
+    flags = ["--partco.recipe=release", "--data.zoom=none"]
+    now = interface.printed("fit", "--config=tuned.yaml", *flags, "--print_config")
+    assert now == interface.printed("fit", "--config=first.yaml", "--print_config")
