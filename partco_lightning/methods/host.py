@@ -82,6 +82,7 @@ class Host(Scorer):
         if self.clustering is not None:
             require_choice("clustering", self.clustering, get_args(Clusterer))
         self._awaits_checkpoint = False
+        self._resumed_at: int | None = None
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return optimising.grouped_parameters(self, self.settings, self.decays_biases)
@@ -110,6 +111,12 @@ class Host(Scorer):
             scores = checkpoint.get(SAVED_ESTIMATE, {})
             self.count_estimate = Estimate(record.num_classes, record.estimator, scores)
 
+    def end_training(self) -> None:
+        """Lightning skips `on_train_end` for a run that resumes with no step left."""
+        resumed_at, self._resumed_at = self._resumed_at, None
+        if resumed_at and resumed_at == self.global_step:
+            self.on_train_end()
+
     # Lightning's hooks. A method that overrides one calls ours too.
 
     def configure_model(self) -> None:
@@ -131,6 +138,7 @@ class Host(Scorer):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         close_finished_epoch(checkpoint)
+        self._resumed_at = checkpoint["global_step"] if self._is_fitting() else None
 
     def on_fit_start(self) -> None:
         self._centres_at = -1
@@ -147,3 +155,6 @@ class Host(Scorer):
 
     def on_train_end(self) -> None:
         self.update_centres()
+
+    def on_fit_end(self) -> None:
+        self.end_training()

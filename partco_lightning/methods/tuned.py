@@ -69,6 +69,9 @@ class Tuned(SimGCD):
         both = self.backbone.class_tokens(images, None, self.pretrained)
         return torch.cat([unit(token) for token in both], dim=1)
 
+    def on_train_start(self) -> None:
+        self.findings.training = None
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
         due = sum(self.current_epoch / self.epochs >= share - 1e-9 for share in _CLUSTER_AT)
@@ -93,7 +96,7 @@ class Tuned(SimGCD):
         return super().self_teaching(logits, batch, shares) + _CLUSTER_WEIGHT * guided
 
     def on_train_end(self) -> None:
-        if self.data.spare_labels and self.global_step:
+        if self.data.spare_labels and self.global_step and self.findings.training is None:
             self._undo_unless_it_helped()
         super().on_train_end()
 

@@ -21,6 +21,7 @@ class LastAnswer(Callback):
         self._previous = previous
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.end_training()  # its own hook comes after ours
         self.find(pl_module)
 
     def find(self, host: Host) -> Predictions:

@@ -237,6 +237,21 @@ def test_training_stays_only_where_it_helped(tmp_path, vit, monkeypatch, verdict
     assert is_untrained == (verdict != "helped")
 
 
+def test_a_run_that_is_stopped_while_its_training_is_judged_is_judged(tmp_path, vit, monkeypatch):
+    def interrupt(*_):
+        raise TimeoutError
+
+    photos = write_photos(tmp_path / "photos", classes=4, each=40)
+    monkeypatch.setattr("partco_lightning.methods.tuned.judge_training", interrupt)
+    with pytest.raises(TimeoutError):
+        discover(photos, "run", backbone=vit, epochs=1)
+    monkeypatch.setattr("partco_lightning.methods.tuned.judge_training", lambda *_: "no gain")
+    run = discover(photos, "run", backbone=vit, epochs=1)
+    untrained = discover(photos, "untrained", backbone=vit, epochs=0)
+    assert metrics(run)["training"] == "no gain"
+    assert np.array_equal(Results(run).embeddings, Results(untrained).embeddings)
+
+
 def test_spare_labels_tell_better_features_from_worse():
     truth = torch.arange(240) % 4
     centres = torch.randn(4, 32)[truth]
