@@ -23,6 +23,7 @@ from partco_lightning.runtime import say
 
 _HARDWARE = ("accelerator", "devices", "strategy", "num_nodes")
 _TOOLS = ("logger", "callbacks", "profiler", "plugins")
+_SHAPE_BATCHES = ("batch_size", "first_view", "cached_views")
 
 
 class CommandLine(LightningCLI):
@@ -75,6 +76,7 @@ class CommandLine(LightningCLI):
                 _keep_use_of_parts(settings.saved_settings(self.saved), config)
             if self.command == "fit":
                 _warn_of_lost_tools(self.saved, config.trainer)
+                _warn_of_changed_training(defaults, config)
         config.out = out
         if not isinstance(config.seed_everything, bool):
             require_range("seed_everything", config.seed_everything, 0, settings.MOST_SEED)
@@ -197,6 +199,17 @@ def _keep_use_of_parts(saved: settings.Config, config: Namespace) -> None:
             "--model.init_from if you like."
         )
         config[key] = value
+
+
+def _warn_of_changed_training(saved: settings.Config, config: Namespace) -> None:
+    before = {f"partco.{key}": value for key, value in saved.get("partco", {}).items()}
+    before |= {f"data.{key}": saved["data"][key] for key in _SHAPE_BATCHES if key in saved["data"]}
+    changed = [f"--{key} {value}" for key, value in before.items() if config[key] != value]
+    if changed:
+        warn(
+            f"The run has trained with {' '.join(changed)}, and goes on otherwise, so its "
+            "config.yaml will not repeat it. For a control, start a new run."
+        )
 
 
 def _warn_of_lost_tools(checkpoint: dict[str, Any], trainer: Namespace) -> None:

@@ -22,6 +22,7 @@ from partco_lightning.runtime import derive_seed, full_precision, own_random_str
 
 FORMAT = 1
 _ORDERS = {"first": (0,), "second": (1,), "both": (0, 1)}
+_LATE_START = 0.01  # of the run. A loop may count its steps from 1
 
 
 class PartCo(nn.Module):
@@ -125,6 +126,12 @@ class PartCo(nn.Module):
                     "seen no step of that. Give PartCo progress=epoch / epochs."
                 )
             return torch.zeros((), device=mapper.device)
+        if not self._steps and progress > _LATE_START:
+            warn(
+                f"The recipe 'anchor' starts at {progress:.0%} of the run, so it holds the ViT to "
+                "weights that may be trained. To resume, load the saved partco.state_dict(). In a "
+                "new run, count the epochs from 0."
+            )
         sighting, rows = mapper.source.select(batch.images), torch.arange(len(batch.labels))
         patches = self.options.patches_per_part or anchor.PATCHES_PER_PART
         maps, num_parts = self._maps_of_step(batch, sighting, rows, patches)

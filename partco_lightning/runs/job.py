@@ -12,6 +12,7 @@ from partco_lightning.hardware import Processor
 from partco_lightning.methods.divergence import Diverged
 from partco_lightning.methods.host import Host
 from partco_lightning.methods.record import read_checkpoint
+from partco_lightning.parts.options import Options
 from partco_lightning.parts.recipes import STUDENT_TEMPERATURE
 from partco_lightning.plugin.callback import PartCoCallback
 from partco_lightning.runs.answering import LastAnswer
@@ -22,6 +23,7 @@ from partco_lightning.runs.saving import LastCheckpoint, save_untrained
 from partco_lightning.runs.settings import Config
 from partco_lightning.runs.untrained import UntrainedScore
 from partco_lightning.runs.writing import ResultFiles, write_results
+from partco_lightning.runtime import say
 
 
 @dataclass
@@ -59,6 +61,8 @@ class Job:
         ours.append(ResultFiles(self.folder, self.config, history, untrained, answer=answer))
         trainer.callbacks.extend(ours)  # type: ignore[attr-defined]
         start = self.checkpoint if resumes else None
+        if trainer.max_epochs != 0:
+            self._announce()
         try:
             trainer.fit(self.host, datamodule=self.data, ckpt_path=start, weights_only=True)
         except Diverged as error:
@@ -85,6 +89,12 @@ class Job:
         predictions = LastAnswer(self.previous).find(self.host)
         save_untrained(self.host, self.folder, self.config)
         write_results(self.host, "train", predictions, self.folder, self.config)
+
+    def _announce(self) -> None:
+        """What the stacked configs came to."""
+        options = Options(**self.config["partco"])
+        loss = f"the part loss {options.recipe}" if options.weight else "no part loss"
+        say(f"Training {type(self.host).__name__}, with {loss} and the zoom {self.data.zoom}.")
 
     def _part_loss(self) -> PartCoCallback:
         host, options = self.host, self.config["partco"]

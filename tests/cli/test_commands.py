@@ -80,6 +80,22 @@ def test_a_stopped_run_resumes_to_the_same_weights(fit, overlay):
     assert rows("whole") == rows("run")
 
 
+def test_a_finished_run_that_is_resumed_keeps_its_answer(fit):
+    fit("--config", "tuned", "--out", "whole")
+    shutil.copytree("whole", "run")
+    partco("fit", "--ckpt_path", "run/last.ckpt")
+    assert same_weights(*(checkpoint(run)["state_dict"] for run in ("whole", "run")))
+    assert rows("whole") == rows("run")
+
+
+@pytest.mark.filterwarnings("always:The run has trained with")
+def test_a_run_names_what_it_trains_and_what_changes_on_the_way(fit, capsys):
+    fit("--config", "tuned", "--out", "run")
+    assert "Tuned, with the part loss anchor and the zoom object" in capsys.readouterr().err
+    partco("fit", "--ckpt_path", "run", "--partco.weight", 0, "--data.batch_size", 8)
+    assert "trained with --partco.weight 1.0 --data.batch_size 16," in capsys.readouterr().err
+
+
 @pytest.mark.filterwarnings("ignore:The run had --trainer.callbacks")
 def test_a_checkpoint_from_the_middle_of_an_epoch_resumes_too(fit):
     settings = {"dirpath": "steps", "filename": "fourth", "every_n_train_steps": 4}

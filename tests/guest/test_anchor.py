@@ -116,6 +116,13 @@ def test_a_loop_that_gives_no_progress_is_told_so():
         assert partco(batch) == 0
 
 
+def test_a_loop_that_resumes_without_the_anchors_state_is_told_so():
+    vit, loader = ViT(), make_loader()
+    partco = PartCo(vit, loader, recipe="anchor")
+    with pytest.warns(PartCoWarning, match=r"starts at 25% .* load the saved partco.state_dict"):
+        loss_of(partco, vit, next(iter(loader)), progress=0.25)
+
+
 def test_near_copies_get_no_huge_gradient():
     torch.manual_seed(0)
     frozen = torch.randn(1, 2, 8) + 1e-6 * torch.randn(3, 2, 8)
