@@ -65,10 +65,12 @@ def trained_weights(vit, cached, parts_first=False, **options):
     loader = cache_tokens(vit, loader) if cached else loader
     partco = partco or PartCo(vit, loader, **options)
     optimiser = torch.optim.SGD([*student.parameters(), *partco.parameters()], lr=0.02)
-    for batch in [*loader, *loader]:
+    batches = [*loader, *loader]
+    for step, batch in enumerate(batches):
         views, labels, _, is_labelled = batch
         output = student(torch.cat(views))
-        loss = host_loss(output, labels, is_labelled) + partco(batch, output[1], progress=0.5)
+        part_loss = partco(batch, output[1], progress=step / len(batches))
+        loss = host_loss(output, labels, is_labelled) + part_loss
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
