@@ -87,6 +87,17 @@ def test_a_run_stopped_halfway_resumes_to_the_same_weights(mixin):
     assert same_weights(run().state_dict(), run(ckpt_path="half.ckpt").state_dict())
 
 
+def test_the_anchor_needs_no_logits_and_resumes_while_it_acts():
+    def run(*more, weight=1, **options):
+        anchor = PartCoCallback(backbone="backbone", recipe="anchor", weight=weight)
+        return train(SimGCD, fixed_loader, [anchor, *more], max_epochs=4, **options)
+
+    whole = run().state_dict()
+    assert not same_weights(whole, run(weight=0).state_dict())
+    run(StopAfter(1)).trainer.save_checkpoint("early.ckpt")
+    assert same_weights(whole, run(ckpt_path="early.ckpt").state_dict())
+
+
 class Gradients(Callback):
     def on_before_backward(self, trainer, module, loss):
         self.loss = loss.detach()
