@@ -123,14 +123,15 @@ class PartCo(nn.Module):
             if not self._steps:
                 warn(
                     f"The recipe 'anchor' acts in the first {anchor.LASTS:.0%} of a run, and has "
-                    "seen no step of that. Give PartCo progress=epoch / epochs."
+                    "seen no step of that. Add it from the run's start. In a plain loop, give "
+                    "PartCo progress=epoch / epochs."
                 )
             return torch.zeros((), device=mapper.device)
         if not self._steps and progress > _LATE_START:
             warn(
                 f"The recipe 'anchor' starts at {progress:.0%} of the run, so it holds the ViT to "
-                "weights that may be trained. To resume, load the saved partco.state_dict(). In a "
-                "new run, count the epochs from 0."
+                "weights that may be trained. Add it from the run's start. In a plain loop, count "
+                "the epochs from 0, and to resume, load the saved partco.state_dict()."
             )
         sighting, rows = mapper.source.select(batch.images), torch.arange(len(batch.labels))
         patches = self.options.patches_per_part or anchor.PATCHES_PER_PART

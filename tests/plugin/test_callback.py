@@ -98,6 +98,23 @@ def test_the_anchor_needs_no_logits_and_resumes_while_it_acts():
     assert same_weights(whole, run(ckpt_path="early.ckpt").state_dict())
 
 
+@pytest.mark.parametrize(
+    ("max_epochs", "max_steps", "length"),
+    [
+        (5, -1, "max_epochs=5."),
+        (5, 2, "max_epochs=5."),
+        (-1, 20, "max_steps=20."),
+        (-1, -1, "200 epochs, since"),
+    ],
+)
+def test_the_anchor_says_once_how_long_it_takes_the_run_to_be(
+    capsys, max_epochs, max_steps, length
+):
+    callbacks = [partco(recipe="anchor"), StopAfter(1)]
+    train(SimGCD, fixed_loader, callbacks, max_epochs=max_epochs, max_steps=max_steps)
+    assert capsys.readouterr().err.count(f"fades out over the first 60% of {length}") == 1
+
+
 class Gradients(Callback):
     def on_before_backward(self, trainer, module, loss):
         self.loss = loss.detach()
