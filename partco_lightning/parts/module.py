@@ -25,6 +25,10 @@ _ORDERS = {"first": (0,), "second": (1,), "both": (0, 1)}
 _LATE_START = 0.01  # of the run. A loop may count its steps from 1
 
 
+class _UnfitState(PartCoError, RuntimeError):
+    """Also a RuntimeError, which is what callers of torch's `load_state_dict` catch."""
+
+
 class PartCo(nn.Module):
     """The part loss of a ViT. Call it after the step's forward pass, and add what it returns.
 
@@ -104,6 +108,15 @@ class PartCo(nn.Module):
     def close(self) -> None:
         """Take the hooks off the ViT."""
         self._mapper.source.close()
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().load_state_dict(*args, **kwargs)
+        except RuntimeError as error:
+            raise _UnfitState(
+                "The saved state is not that of this PartCo: its recipe, dim or ViT differs. "
+                "Resume with the settings that the run began with, from its partco.state_dict()."
+            ) from error
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"format": FORMAT, "seed": self._seed, "steps": self._steps, **self._mapper.state()}

@@ -69,13 +69,7 @@ class PartCoCallback(Callback):
         self._host, self._loaded = pl_module, {}
         self._undo.callback(partco.close)
         if state:
-            try:
-                partco.load_state_dict(state)
-            except RuntimeError as error:
-                raise PartCoError(
-                    "The checkpoint's part head is of another recipe or size. Resume with the "
-                    "PartCo settings that the run began with."
-                ) from error
+            partco.load_state_dict(state)
         _join_optimiser(trainer, partco, None if classifier is vit else classifier)
         self._wrap_step(pl_module, partco, classifier)
 

@@ -89,6 +89,22 @@ def test_saved_state_gives_the_same_next_loss():
     assert resumed(batch, student(torch.cat(batch[0]))) == expected
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"recipe": "anchor"}),
+        ({"recipe": "anchor"}, {}),
+        ({}, {"recipe": "paper"}),
+        ({}, {"dim": 16}),
+    ],
+)
+def test_the_state_of_other_settings_is_refused(before, after):
+    saved = PartCo(make_student()[0], **before).state_dict()
+    with pytest.raises(PartCoError, match="settings that the run began with") as refusal:
+        PartCo(make_student()[0], **after).load_state_dict(saved)
+    assert isinstance(refusal.value, RuntimeError)
+
+
 @pytest.mark.parametrize("like", ["ProtoGCD", "DebGCD"])
 @pytest.mark.parametrize("reader", [1, -2, lambda output: output[1]])
 def test_an_index_or_a_function_finds_the_logits(like, reader):

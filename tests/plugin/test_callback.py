@@ -87,6 +87,12 @@ def test_a_run_stopped_halfway_resumes_to_the_same_weights(mixin):
     assert same_weights(run().state_dict(), run(ckpt_path="half.ckpt").state_dict())
 
 
+def test_a_resume_with_another_recipe_is_refused():
+    train(callbacks=[partco()], max_epochs=1).trainer.save_checkpoint("release.ckpt")
+    with pytest.raises(PartCoError, match="settings that the run began with"):
+        train(callbacks=[partco(recipe="anchor")], max_epochs=2, ckpt_path="release.ckpt")
+
+
 def test_the_anchor_needs_no_logits_and_resumes_while_it_acts():
     def run(*more, weight=1, **options):
         anchor = PartCoCallback(backbone="backbone", recipe="anchor", weight=weight)
