@@ -1,27 +1,26 @@
-# When the published part loss helps SimGCD on cub50: on the paper's backbone, and on the small one
-# with one difference from the authors' runs taken away at a time.
+# When the published part loss helps SimGCD on cub50, with one difference from the authors' runs
+# taken away at a time, and then all three.
 #
 #     partco sweep --config benchmarks/published.yaml --out published -- --data.root CUB50
 format: 1
 seeds: [0, 1, 2]
 flags: >-
   --config cub.yaml --model.backbone facebook/dinov2-small
-  --trainer.max_epochs 20 --trainer.precision bf16-mixed
+  --trainer.max_epochs 20 --trainer.precision 32-true
 rows:
-  Base: --model.backbone facebook/dinov2-base --partco.weight 0
-  Base with parts:
-    flags: --model.backbone facebook/dinov2-base
-    control: Base
-  Small: --partco.weight 0
-  Small with parts:
-    control: Small
+  No parts: --partco.weight 0
+  Parts:
+    control: No parts
   Eight parts:
     flags: --partco.num_parts fine
-    control: Small
+    control: No parts
   No pseudo-labels:
     flags: --partco.unsupervised false
-    control: Small
-  Slow: --model.backbone_lr_scale 0.1 --partco.weight 0
+    control: No parts
+  Slow without parts: --model.backbone_lr_scale 0.1 --partco.weight 0
   Slow with parts:
     flags: --model.backbone_lr_scale 0.1
-    control: Slow
+    control: Slow without parts
+  All three:
+    flags: --model.backbone_lr_scale 0.1 --partco.num_parts fine --partco.unsupervised false
+    control: Slow without parts
