@@ -9,4 +9,5 @@ flags: >-
 control: No parts
 rows:
   No parts: --data.zoom centre --partco.weight 0
+  Crop alone: --partco.weight 0
   Crop and loss:
