@@ -30,9 +30,11 @@ ROWS = {
 ALONE = "--config tuned.yaml --partco.weight 0"
 RELEASE = "--config tuned.yaml --partco.recipe release --partco.unsupervised true"
 RELEASE += " --partco.patches_per_part 2"
+UNAVERAGED = f"{ALONE} --model benchmarks.unaveraged.Unaveraged"
 PARTS = {
-    "crop-none": f"{ALONE} --data.zoom none",
-    "crop-object": f"{ALONE} --data.zoom object",
+    "averaged-views": f"{ALONE} --data.zoom none",
+    "crop-none": f"{UNAVERAGED} --data.zoom none",
+    "crop-object": f"{UNAVERAGED} --data.zoom object",
     "crop-part": ALONE,
     "crop-keypoints": f"{ALONE} --model benchmarks.annotated_parts.OnKeypoints",
     "anchor-foreground": ROWS["tuned"],

@@ -42,6 +42,7 @@ SHOWN = {"cub": list(TITLES), "pets": ["kmeans", "simgcd", "two-patches", "untra
 STUDIES = {
     "parts": {
         "crop-none": ("No parts: the centre crop", None),
+        "averaged-views": ("No parts, and the mean of the cached views", "crop-none"),
         "crop-object": ("The foreground's crop", "crop-none"),
         "crop-part": ("And our part's crop", "crop-object"),
         "crop-keypoints": ("And the annotated head's crop", "crop-object"),
