@@ -8,21 +8,18 @@ the head by its keypoints.
 """
 
 import argparse
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 
-from partco_lightning import GCDDataModule
+from benchmarks.common import attached, cub_keypoints
 from partco_lightning.data.png_maps import png_names, write_png_maps
 from partco_lightning.datasets.views import Boxes, View
 from partco_lightning.descriptors.objects import square_over
 from partco_lightning.descriptors.zoom import ZoomRule
-from partco_lightning.hardware import Processor, best_precision
-from partco_lightning.methods import SimGCD, Tuned
+from partco_lightning.methods import Tuned
 from partco_lightning.parts.options import Options
 
 PARTS = [
@@ -38,25 +35,11 @@ PATCH = 1 / 16  # a keypoint stands for so much of the image, as a patch of our 
 
 def keypoints_of(images: list[Path]) -> list[tuple[np.ndarray, np.ndarray, float]]:
     """Each image's visible ones as shares of it, (points, 2), their parts, and its aspect."""
-    folder = images[0].parents[2]
-
-    def rows(name: str) -> list[list[str]]:
-        return [line.split() for line in (folder / name).read_text().splitlines()]
-
-    part_of = {
-        number: 1 + [words[-1] in part for part in PARTS].index(True)
-        for number, *words in rows("parts/parts.txt")
-    }
-    paths, marked = {n: folder / "images" / x for n, x in rows("images.txt")}, defaultdict(list)
-    for image, number, x, y, visible in rows("parts/part_locs.txt"):
-        if visible == "1":
-            marked[paths[image]].append((float(x), float(y), part_of[number]))
-    found = []
-    for path in images:
-        with Image.open(path) as photo:
-            points, size = np.array(marked[path]), np.array(photo.size)
-        found.append(((points[:, :2] / size).clip(0, 1), points[:, 2], size[0] / size[1]))
-    return found
+    part_of = {name: number for number, part in enumerate(PARTS, 1) for name in part}
+    return [
+        (places, np.array([part_of[name] for name in names]), width / height)
+        for places, names, (width, height) in cub_keypoints(images)
+    ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,9 +74,7 @@ def main() -> None:
     parser.add_argument("root", type=Path)
     parser.add_argument("out", type=Path)
     options = parser.parse_args()
-    data, host = GCDDataModule("cub", options.root), SimGCD()
-    device, backbone = "cuda" if torch.cuda.is_available() else "cpu", host.backbone
-    host.use(data, Processor.choose(device, best_precision(device)))
+    data, backbone = attached("cub", options.root, "facebook/dinov2-base")
     foreground = data.build_parts(Options().request_maps(backbone)).maps[:, 0] > 0
     side, names = foreground.shape[1], png_names("cub", data.table(), "first")
     nearest = np.stack([nearest_parts(*each, side) for each in keypoints_of(data.table().images)])

@@ -4,6 +4,7 @@ import json
 import logging
 import platform
 import warnings
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -44,6 +45,34 @@ def attached(dataset: str, root: Path, backbone: str) -> tuple[GCDDataModule, Ba
     pretrained = host.backbone
     host.use(data, Processor.choose(DEVICE, PRECISION))
     return data, pretrained
+
+
+def cub_table(images: list[Path], name: str) -> dict[Path, list[list[str]]]:
+    """The rows of one of CUB's tables, less their first column, by the image that it names."""
+    folder, rows = images[0].parents[2], defaultdict(list)
+    paths = {number: folder / "images" / file for number, file in _rows(folder / "images.txt")}
+    for number, *rest in _rows(folder / name):
+        rows[paths[number]].append(rest)
+    return rows
+
+
+def cub_keypoints(images: list[Path]) -> list[tuple[np.ndarray, list[str], np.ndarray]]:
+    """Each image's visible ones in shares of it, (points, 2), their sideless names, its size."""
+    names = {
+        number: words[-1] for number, *words in _rows(images[0].parents[2] / "parts/parts.txt")
+    }
+    table, found = cub_table(images, "parts/part_locs.txt"), []
+    for path in images:
+        with Image.open(path) as photo:
+            size = np.array(photo.size)
+        visible = [row for row in table[path] if row[-1] == "1"]
+        places = np.array([row[1:3] for row in visible], dtype=float).reshape(-1, 2) / size
+        found.append((places.clip(0, 1), [names[row[0]] for row in visible], size))
+    return found
+
+
+def _rows(file: Path) -> list[list[str]]:
+    return [line.split() for line in file.read_text().splitlines()]
 
 
 def write_photos(folder: Path, labelled: int, unlabelled: int, classes: int, size=(500, 375)):

@@ -8,18 +8,12 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from common import attached
-from PIL import Image
+from common import attached, cub_keypoints, cub_table
 from sklearn.metrics import normalized_mutual_info_score
 
-from partco_lightning.datasets.benchmarks import locate
 from partco_lightning.parts.options import Options
 
 HEAD = {"beak", "crown", "forehead", "eye"}
-
-
-def rows_of(file: Path) -> list[list[str]]:
-    return [line.split() for line in file.read_text().splitlines()]
 
 
 def share_in_box(grid: np.ndarray, box: np.ndarray) -> float:
@@ -40,31 +34,21 @@ def main() -> None:
     count = int(options.num_parts) if options.num_parts.isdigit() else options.num_parts
     data, backbone = attached("cub", options.root, options.backbone)
     request = Options(num_parts=count, foreground=options.foreground).request_maps(backbone)
-    parts, folder = data.build_parts(request), locate("cub", options.root)
+    parts, images = data.build_parts(request), data.table().images
+    boxes = cub_table(images, "bounding_boxes.txt")
 
-    by_path = dict(zip(data.table().images, parts.maps[:, 0].numpy(), strict=True))
-    maps, sizes = {}, {}
-    for image, file in rows_of(folder / "images.txt"):
-        if (path := folder / "images" / file) in by_path:
-            with Image.open(path) as photo:
-                maps[image], sizes[image] = by_path[path], np.array(photo.size)
-    names = {number: words[-1] for number, *words in rows_of(folder / "parts" / "parts.txt")}
-
-    keypoints = []  # each one's name without its side, and the part under it
-    for image, number, x, y, visible in rows_of(folder / "parts" / "part_locs.txt"):
-        if visible == "1" and image in maps:
-            grid = np.array(maps[image].shape[::-1])
-            place = np.array([x, y], dtype=float) / sizes[image] * grid
-            column, row = np.minimum(place.astype(int), grid - 1)
-            keypoints.append((names[number], int(maps[image][row, column])))
+    keypoints, in_boxes = [], []  # a keypoint is its name, and the part under it
+    for image, grid, (places, names, size) in zip(
+        images, parts.maps[:, 0].numpy(), cub_keypoints(images), strict=True
+    ):
+        sides = np.array(grid.shape[::-1])
+        columns, rows = np.minimum((places * sides).astype(int), sides - 1).T
+        keypoints += zip(names, grid[rows, columns].tolist(), strict=True)
+        box = np.array(boxes[image][0], dtype=float)
+        in_boxes.append(share_in_box(grid, box / np.tile(size, 2)))
     on_foreground = [(name, part) for name, part in keypoints if part]
     head = Counter(part for name, part in on_foreground if name in HEAD)
     information = normalized_mutual_info_score(*zip(*on_foreground, strict=True))
-    in_boxes = [
-        share_in_box(maps[image], np.array(box, dtype=float) / np.tile(sizes[image], 2))
-        for image, *box in rows_of(folder / "bounding_boxes.txt")
-        if image in maps
-    ]
     print(f"Parts and sub-parts: {parts.num_parts}")
     print(f"Patches in the foreground: {(parts.maps[:, 0] > 0).float().mean():.1%}")
     print(f"Foreground inside the bird's box: {np.mean(in_boxes):.1%}")
