@@ -31,7 +31,7 @@ from partco_lightning.datasets.table import Table
 from partco_lightning.datasets.views import CENTRE, WHOLE, PixelReader, Renderer, View
 from partco_lightning.descriptors.choice import Offer
 from partco_lightning.descriptors.descriptor import ImageRequest
-from partco_lightning.descriptors.zoom import Zoom
+from partco_lightning.descriptors.zoom import Zoom, views_predicted_from
 from partco_lightning.distributed import world_size
 from partco_lightning.errors import PartCoError, SettingError, require_choice, require_range
 from partco_lightning.files import optional_path
@@ -394,7 +394,7 @@ class GCDDataModule(LightningDataModule):
             source.try_cache([self.prediction_view(split)], None)
             return
         # A zoomed view takes the centre crop's place, and its boxes come from the whole images.
-        views = [*self.views_trained_on(), *[CENTRE] * (1 + (self.zoom == "part"))]
+        views = [*self.views_trained_on(), *[CENTRE] * views_predicted_from(self.zoom)]
         if self.zoom != "none" and WHOLE not in views:
             views.append(WHOLE)
         source.try_cache(views, self.cache_budget_gb)

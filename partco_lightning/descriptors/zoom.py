@@ -119,6 +119,11 @@ def aspects_of(source: ViewSource, rows: Sequence[int]) -> np.ndarray:
     return np.array([image.width / image.height for image in images])
 
 
+def views_predicted_from(zoom: Zoom) -> int:
+    """How many views of an image take the centre crop's place."""
+    return 2 if zoom == "part" else 1
+
+
 def choose_zoom(zoom: Zoom, source: ViewSource) -> ZoomRule | None:
     """None stands for the centre crop."""
     if zoom == "none":

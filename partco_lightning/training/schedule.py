@@ -14,6 +14,7 @@ from partco_lightning.cache.tokens import TokenCache
 from partco_lightning.cache.view_source import ViewSource
 from partco_lightning.data.datamodule import GCDDataModule
 from partco_lightning.datasets.views import CENTRE, WHOLE
+from partco_lightning.descriptors.zoom import views_predicted_from
 from partco_lightning.errors import PartCoWarning
 from partco_lightning.hardware import Processor
 from partco_lightning.methods.host import Host
@@ -22,12 +23,13 @@ from partco_lightning.runtime import evaluating
 
 _EPOCHS_BETWEEN_COSTLY_SCORES = 10
 
-# Work for one image, in forward passes through one block.
-_CLASS_TOKENS, _SOME_PATCHES, _ALL_PATCHES = 0.35, 0.55, 1.2  # a cached step, by what it reads
+# Work for one image, in forward passes through one block, from the runs of ViT-B on CUB.
+_CLASS_TOKENS, _SOME_PATCHES, _ALL_PATCHES = 0.15, 0.22, 0.7  # a cached step, by what it reads
 _TRAINED_BLOCK = 6  # two views, forwards and backwards
-_OUTSIDE_TRAINING = 14
+_OUTSIDE_TRAINING = 3
 _COUNTING, _MOST_COUNTED = 0.7, 10_000
 _LEAST_STEP_SECONDS = 0.015  # of Python, however quick the device
+_LEAST_RUN_SECONDS = 30
 
 
 class ScoringInterval(Callback):
@@ -93,7 +95,7 @@ def forecast(
     if host.settings.num_classes == "auto":
         blocks += _COUNTING * min(images, _MOST_COUNTED) / images
     training = epochs * images * max(step, _LEAST_STEP_SECONDS / data.batch_size)
-    seconds = views * per_view + images * blocks * per_block + training
+    seconds = _LEAST_RUN_SECONDS + views * per_view + images * blocks * per_block + training
     return (
         f"This needs {size_text(disk)} more disk in {data.cache_dir}, and about "
         f"{duration_text(seconds)}."
@@ -144,8 +146,8 @@ def _missing_views(data: GCDDataModule, cache: TokenCache, with_maps: bool) -> i
     views = data.views_trained_on()
     if WHOLE not in views and (with_maps or data.zoom != "none"):
         views.append(WHOLE)
-    predicted_from = {"none": [CENTRE], "part": [WHOLE, WHOLE]}.get(data.zoom, [WHOLE])
-    return cache.missing([*views, *predicted_from])
+    predicted_from = CENTRE if data.zoom == "none" else WHOLE
+    return cache.missing([*views, *[predicted_from] * views_predicted_from(data.zoom)])
 
 
 def _seconds_per_image(host: Host, source: ViewSource) -> tuple[float, float]:
