@@ -2,9 +2,8 @@
 
     python -m benchmarks.annotated_parts FOLDER_OF_CUB OUT
 
-OUT gets two sets of maps for --data.part_maps. `foreground` has our foreground as one part. In
-`keypoints`, each of its patches has the part of the nearest keypoint. The host `OnKeypoints` crops
-the head by its keypoints.
+OUT gets maps for --data.part_maps, in which each patch of our foreground has the part of the
+nearest keypoint. The host `OnKeypoints` crops the head by its keypoints.
 """
 
 import argparse
@@ -78,8 +77,7 @@ def main() -> None:
     foreground = data.build_parts(Options().request_maps(backbone)).maps[:, 0] > 0
     side, names = foreground.shape[1], png_names("cub", data.table(), "first")
     nearest = np.stack([nearest_parts(*each, side) for each in keypoints_of(data.table().images)])
-    write_png_maps(options.out / "foreground", names, foreground.byte())
-    write_png_maps(options.out / "keypoints", names, foreground * torch.from_numpy(nearest))
+    write_png_maps(options.out, names, foreground * torch.from_numpy(nearest))
 
 
 if __name__ == "__main__":

@@ -37,13 +37,11 @@ PARTS = {
     "crop-object": f"{UNAVERAGED} --data.zoom object",
     "crop-part": ALONE,
     "crop-keypoints": f"{ALONE} --model benchmarks.annotated_parts.OnKeypoints",
-    "anchor-foreground": ROWS["tuned"],
+    "anchor-parts": f"{ROWS['tuned']} --partco.num_parts auto",
     "loss-foreground": RELEASE,
-    "loss-parts": RELEASE,
+    "loss-parts": f"{RELEASE} --partco.num_parts auto",
     "loss-keypoints": RELEASE,
 }
-MAPS = dict.fromkeys(("cub/anchor-foreground", "cub/loss-foreground"), "foreground")
-MAPS["cub/loss-keypoints"] = "keypoints"
 # The anchor beside EAGC, each with its control, on a schedule of 30 epochs.
 THIRTY = "--trainer.max_epochs 30 --trainer.check_val_every_n_epoch 5"
 EAGC = f"--config eagc.yaml --partco.weight 0 {THIRTY}"
@@ -179,8 +177,8 @@ def main() -> None:
             local = ["--data.root", options.root, *options.flags]
             if name in STARTS:
                 local += ["--model.init_from", options.out / STARTS[name] / f"seed{seed}"]
-            if name in MAPS:
-                local += ["--data.part_maps", annotated_maps(options) / MAPS[name]]
+            if name == "cub/loss-keypoints":
+                local += ["--data.part_maps", annotated_maps(options)]
             seconds = timed_fit([*flags, *local], run)
             facts = {"commit": commit, "command": " ".join(["partco fit", *flags])}
             file_run(run, target, facts | {"machine": machine_name(), "seconds": round(seconds)})

@@ -202,10 +202,13 @@ def _ours_behind(error: BaseException | None) -> PartCoError | None:
 
 
 def _keep_use_of_parts(saved: settings.Config, config: Namespace) -> None:
-    """A model is built for its zoom, and the anchor shares no state with a published recipe."""
+    """A model is built for its zoom and its parts, and of the recipes the anchor has no head."""
     zoom = saved["data"].get("zoom", "none")
     recipe = saved["partco"].get("recipe", "release")
+    num_parts = saved["partco"].get("num_parts", "auto")
     kept = {}
+    if config.partco.num_parts != num_parts and saved["partco"].get("weight", 1):
+        kept["partco.num_parts"] = num_parts
     if config.data.zoom != zoom:
         kept["data.zoom"] = zoom
     if config.partco.recipe != recipe and "anchor" in (config.partco.recipe, recipe):

@@ -10,6 +10,7 @@ data:
   zoom: part
 partco:
   recipe: anchor
+  num_parts: 1  # the foreground: distinct parts added nothing to the anchor
   unsupervised: false  # for a published recipe, whose pseudo-label term did harm on Stanford Cars
 trainer:
   max_epochs: 10

@@ -177,7 +177,7 @@ def _split(
         tried = [found for found in tried if _distinctness(found) > 0]
     centres = points[:1]
     if tried:
-        found = _first_fine(tried) if count == "fine" else max(tried, key=_distinctness)
+        found = max(tried, key=_distinctness) if count == "auto" else _first_fine(tried)
         largest_first = _sizes(found).sort(dim=0, descending=True, stable=True).indices
         centres = found.centres[largest_first]
     return mean, axes, centres, torch.cdist(points, centres).argmin(dim=1)

@@ -254,10 +254,11 @@ class PartCo(nn.Module):
         source, vit = self._mapper.source, type(self._mapper.vit).__name__
         rows, columns = source.grid()
         counts = " and ".join(str(parts[order]) for order in _ORDERS[self.options.order])
+        counts += " part" if counts == "1" else " parts"
         view = "the first view" if sighting.unchanged else "the first view as the step changed it"
         say(
             f"PartCo reads {rows}x{columns} patches of width {source.dim} from {vit}, in {view} "
-            f"({len(sighting.images)} images); {counts} parts, {self._mapper.origin}; {targets}."
+            f"({len(sighting.images)} images); {counts}, {self._mapper.origin}; {targets}."
         )
 
 

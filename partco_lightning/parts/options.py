@@ -54,6 +54,7 @@ class Options:
             (images, rows, columns, dim).
         token_dim: With `patch_tokens`, their width, if it is not that of the last LayerNorm.
         num_parts: How many parts to find. `auto` is the paper's rule, and `fine` gives about seven.
+            1 is the foreground, the control for distinct parts.
         foreground: `component` is the paper's first principal component. `attention` checks that
             against the class token's attention, and finds small objects too.
         patches_per_part: Read only so many patches of each part, drawn anew in each step. It is
@@ -87,7 +88,7 @@ class Options:
         if isinstance(self.num_parts, str):
             require_choice("num_parts", self.num_parts, ("auto", "fine"))
         else:
-            require_integer("num_parts", self.num_parts, 2, MOST_GIVEN_PARTS)
+            require_integer("num_parts", self.num_parts, 1, MOST_GIVEN_PARTS)
         if self.patches_per_part is not None:
             require_integer("patches_per_part", self.patches_per_part, 1, 65_536)
         if self.kmeans == "faiss" and not has_faiss():

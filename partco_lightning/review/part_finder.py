@@ -23,7 +23,7 @@ _MOST_SAMPLED = 32
 
 
 class PartFinder:
-    """Uses the run's labeller, if the checkpoint has the features for it, and else fits one."""
+    """Uses the run's labeller, if it has distinct parts and its features are there, or fits one."""
 
     def __init__(self, collection: Collection, pictures: Pictures) -> None:
         path = checkpoint_in(collection.folder)
@@ -36,7 +36,9 @@ class PartFinder:
         self._backbone, is_pretrained = _backbone_of(checkpoint, record.architecture)
         self._renderer = Renderer(record.image_size, self._backbone.mean, self._backbone.std)
         saved = _saved_labeller(checkpoint) if is_pretrained else None
-        self._labeller = saved or self._fit(Labelling(collection.predictions))
+        if saved is None or saved.num_parts[0] == 1:
+            saved = self._fit(Labelling(collection.predictions))
+        self._labeller = saved
 
     @torch.no_grad()
     def parts(self, row: int) -> list[list[int]]:

@@ -135,6 +135,8 @@ class Job:
         """What the stacked configs came to."""
         options = Options(**self.config["partco"])
         loss = f"the part loss `{options.recipe}`" if options.weight else "no part loss"
+        if options.weight and options.num_parts == 1 and not self.config["data"].get("part_maps"):
+            loss += " on the foreground"
         if options.weight and isinstance(self.host, PartCoLoss):
             loss = "its own part loss"
         zoom = "" if self.data.zoom == "none" else f" and the zoom `{self.data.zoom}`"

@@ -86,6 +86,7 @@ def test_a_given_number_of_parts_and_the_fine_rule():
     def found(count, library="torch"):
         return Labeller.fit(tokens, LabellerSettings(kmeans=library, num_parts=count))(tokens)[:, 0]
 
+    assert found(1).tolist() == found(1, "faiss").tolist() == parts.clamp_max(1).tolist()
     assert same_partition(found(2), parts.clamp_max(2))
     assert same_partition(found(2, "faiss"), parts.clamp_max(2))
     assert same_partition(found("fine"), parts)

@@ -109,5 +109,6 @@ def test_every_flag_exists(command, released):
 def test_every_published_config_is_unchanged(released):
     tuned = released["configs"]["tuned.yaml"]  # the changelog has the flags that undo these
     tuned |= {"data": {"zoom": "part"}, "trainer": {"max_epochs": 10}}
+    tuned["partco"]["num_parts"] = 1
     del released["configs"]["demo.yaml"]  # the changelog has its step
     assert interface.bundled_configs().items() >= released["configs"].items()

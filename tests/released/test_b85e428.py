@@ -50,6 +50,7 @@ def test_tuned_resumes_by_its_first_command_as_it_began(capsys):
     said = capsys.readouterr().err
     assert "keeps its --partco.recipe release" in said
     assert "keeps its --data.zoom none" in said
+    assert "keeps its --partco.num_parts auto" in said
     assert same_weights(checkpoint("tuned")["state_dict"], checkpoint("alone")["state_dict"])
     config = yaml.safe_load(Path("tuned/config.yaml").read_text())
     assert (config["partco"]["recipe"], config["data"]["zoom"]) == ("release", "none")
@@ -111,5 +112,6 @@ def test_the_changelogs_flags_give_the_first_releases_tuned():
     released = json.loads(Path("interface.json").read_text())
     Path("first.yaml").write_text(yaml.safe_dump(released["configs"]["tuned.yaml"]))
     flags = ["--partco.recipe=release", "--data.zoom=none", "--trainer.max_epochs=200"]
+    flags.append("--partco.num_parts=auto")
     now = interface.printed("fit", "--config=tuned.yaml", *flags, "--print_config")
     assert now == interface.printed("fit", "--config=first.yaml", "--print_config")
