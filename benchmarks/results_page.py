@@ -163,11 +163,21 @@ def gain_of_parts() -> str:
     return _markdown(lines) if lines[1:] else "We have no pair of runs yet."
 
 
-def study_table(rows: dict[str, tuple[str, str | None]]) -> str:
-    def last(row: str | None) -> dict[int, float]:
-        runs = runs_of("cub", row) if row else {}
-        return {seed: run.curve[max(run.curve)]["all"] for seed, run in runs.items()}
+def last(row: str | None) -> dict[int, float]:
+    """All after the last epoch on CUB, by seed."""
+    runs = runs_of("cub", row) if row else {}
+    return {seed: run.curve[max(run.curve)]["all"] for seed, run in runs.items()}
 
+
+def totals_table() -> str:
+    lines = [["`tuned`, less", "Pairs", "Difference in All"]]
+    for row in ("crop-none", "averaged-views"):
+        if gain := paired_difference(last("tuned"), last(row)):
+            lines.append([STUDIES["parts"][row][0], str(gain.pairs), _with_interval(gain)])
+    return _markdown(lines)
+
+
+def study_table(rows: dict[str, tuple[str, str | None]]) -> str:
     lines = [["Row", "Seeds", "Untrained, All", "Last epoch", "Against", "Difference in All"]]
     for row, (title, control) in rows.items():
         if not (runs := runs_of("cub", row)):
@@ -196,6 +206,7 @@ def page() -> str:
     """The page as it stands, with each block between its two marks made anew."""
     blocks = {name: scores_table(name) for name in SHOWN}
     blocks |= {"gain": gain_of_parts(), "hosts": hosts_table(), "costs": costs_table()}
+    blocks["totals"] = totals_table()
     blocks |= {name: study_table(rows) for name, rows in STUDIES.items()}
     return re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
