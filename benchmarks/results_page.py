@@ -6,7 +6,6 @@ python benchmarks/results_page.py
 import csv
 import json
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -217,30 +216,32 @@ def page() -> str:
 
 
 def plot(path: Path) -> None:
-    axes = Figure(figsize=(7, 4), layout="constrained").subplots()
+    """A line for each seed, since they stop at different epochs. One score is a level line."""
+    axes = Figure(figsize=(9, 4), layout="constrained").subplots()
     for number, row in enumerate(SHOWN["cub"]):
-        colour, by_epoch = f"C{number}", defaultdict(list)
+        colour, title = f"C{number}", TITLES[row].strip("`")
         if reference := reference_of("cub", row):
             scores = [scores["all"] for scores in reference.values()]
-            axes.plot(list(reference), scores, ":", c=colour, label=f"{TITLES[row]}, authors' code")
-        for run in runs_of("cub", row).values():
-            for epoch, scores in run.curve.items():
-                by_epoch[epoch].append(scores["all"])
-        means = [np.mean(seeds) for seeds in by_epoch.values()]
-        label = f"{TITLES[row].strip('`')}, ours"
-        if list(by_epoch) == [0]:
-            axes.axhline(means[0], c=colour, label=label)
-        elif by_epoch:
-            axes.plot(list(by_epoch), means, c=colour, label=label)
+            axes.plot(list(reference), scores, ":", c=colour, label=f"{title}, authors' code")
+        for seed, run in runs_of("cub", row).items():
+            style = {"alpha": 0.5, "linewidth": 0.7} if seed else {"label": title}
+            scores = [scores["all"] for scores in run.curve.values()]
+            if len(scores) == 1:
+                axes.axhline(scores[0], c=colour, **style)
+            else:
+                axes.plot(list(run.curve), scores, c=colour, **style)
     axes.set(xlabel="epochs trained", ylabel="All on CUB, %", xlim=(0, 200), ylim=(50, None))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
-    axes.figure.savefig(path, dpi=110)
+    axes.figure.legend(frameon=False, loc="outside right center")
+    axes.figure.savefig(path, dpi=100)
 
 
 def _with_interval(gain) -> str:
-    interval = "" if gain.low is None else f" ({gain.low:+.1f} to {gain.high:+.1f})"
-    return f"{gain.mean:+.1f}{interval}"
+    def signed(points: float) -> str:
+        return f"{points:+.1f}" if round(points, 1) else "0.0"
+
+    interval = "" if gain.low is None else f" ({signed(gain.low)} to {signed(gain.high)})"
+    return signed(gain.mean) + interval
 
 
 def _rows(file: Path) -> list[dict[str, str]]:

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -57,5 +58,6 @@ def test_filed_runs_give_their_scores_and_the_paired_gain(vit, cub, monkeypatch,
     page, ours = results_page.page(), metrics("partco-simgcd")
     scores = f"{ours['all']:.1f} / {ours['old']:.1f} / {ours['new']:.1f}, after 2 epochs"
     assert f"| 81.1 / 82.4 / 80.5 | 30.0 / 40.0 / 20.0, after 1 epochs | {scores} | 1 |" in page
-    assert f"| PartCo-SimGCD | 1 | {ours['all'] - metrics('control')['all']:+.1f} |" in page
+    gain = float(re.search(r"\| PartCo-SimGCD \| 1 \| (\S+) \|", page)[1])
+    assert gain == pytest.approx(ours["all"] - metrics("control")["all"], abs=0.051)
     assert "| a CPU, 32-true | 0.50 |" in page
