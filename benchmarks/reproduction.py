@@ -42,16 +42,15 @@ PARTS = {
     "loss-parts": f"{RELEASE} --partco.num_parts auto",
     "loss-keypoints": RELEASE,
 }
-# The anchor beside EAGC, each with its control, on a schedule of 30 epochs.
-THIRTY = "--trainer.max_epochs 30 --trainer.check_val_every_n_epoch 5"
-EAGC = f"--config eagc.yaml --partco.weight 0 {THIRTY}"
+# The anchor beside EAGC, for the first 30 epochs. `control` is theirs too.
+FIFTH = "--trainer.check_val_every_n_epoch 5"
+EAGC = f"--config eagc.yaml --partco.weight 0 {FIFTH}"
 ANCHORS = {
-    "anchor-control": f"--partco.weight 0 {THIRTY}",
-    "anchor": f"--partco.recipe anchor {THIRTY}",
-    "eagc-reference": "--config eagc-reference.yaml --trainer.check_val_every_n_epoch 15",
+    "anchor": f"--partco.recipe anchor {FIFTH}",
     "eagc-control": f"{EAGC} --model.alignment_weight 0 --model.projection_weight 0",
     "eagc": EAGC,
 }
+ROWS["eagc-reference"] = "--config eagc-reference.yaml --trainer.check_val_every_n_epoch 15"
 ROWS |= PARTS | ANCHORS
 # Every host that can use the cache, alone, for the first 30 epochs of its schedule.
 HOSTS = [
@@ -91,7 +90,8 @@ QUEUE = [
     ("pets/two-patches", (0,), None),
     ("cub/tuned", (0, 1, 2), None),
     ("pets/tuned", (0,), None),
-    *((f"cub/{row}", (0, 1, 2), None) for row in (*PARTS, *ANCHORS)),
+    *((f"cub/{row}", (0, 1, 2), None) for row in (*PARTS, "eagc-reference")),
+    *((f"cub/{row}", (0, 1, 2), 30) for row in ANCHORS),
     *((f"cub/host-{host}", (0,), 30) for host in HOSTS),
 ]
 

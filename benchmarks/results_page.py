@@ -7,6 +7,7 @@ import csv
 import json
 import re
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -52,9 +53,9 @@ STUDIES = {
         "loss-keypoints": ("The authors' loss on annotated parts", "loss-foreground"),
     },
     "anchors": {
-        "anchor-control": ("SimGCD", None),
-        "anchor": ("With the anchor", "anchor-control"),
-        "eagc-control": ("With EAGC's start, heads and rates", "anchor-control"),
+        "control": ("The control", None),
+        "anchor": ("With the anchor", "control"),
+        "eagc-control": ("With EAGC's start, heads and rates", "control"),
         "eagc": ("And its coordination, which is EAGC", "eagc-control"),
     },
 }
@@ -77,7 +78,8 @@ HOSTS = {
     "uno": ("UNO+", "35.1, with DINO"),
 }
 IN_REFERENCE = {"control": "no_part_loss", "partco-simgcd": "parts"}
-PAIRED_AT = 70
+PAIRED_AT = (70, 200)
+STUDIED_AT = {"parts": 10, "anchors": 30}
 VIEW_BYTES = 257 * 768 * 2  # ViT-B/14's tokens of one view, in float16
 
 Curve = dict[int, dict[str, float]]
@@ -150,41 +152,43 @@ def hosts_table() -> str:
     return _markdown(lines)
 
 
+def gain_over(control: str, row: str, epoch: int):
+    """In All on CUB, over the seeds with which both reached that epoch. None without a pair."""
+
+    def scores(name: str) -> dict[int, float]:
+        curves = {seed: run.curve for seed, run in runs_of("cub", name).items()}
+        return {seed: curve[epoch]["all"] for seed, curve in curves.items() if epoch in curve}
+
+    return paired_difference(scores(row), scores(control))
+
+
 def gain_of_parts() -> str:
-    def at_the_epoch(row: str) -> dict[int, float]:
-        curves = {seed: run.curve for seed, run in runs_of("cub", row).items()}
-        return {seed: c[PAIRED_AT]["all"] for seed, c in curves.items() if PAIRED_AT in c}
-
-    lines = [["Row", "Pairs", f"All after {PAIRED_AT} epochs, less the control's"]]
-    for row in ("partco-simgcd", "two-patches"):
-        if gain := paired_difference(at_the_epoch(row), at_the_epoch("control")):
-            lines.append([TITLES[row], str(gain.pairs), _with_interval(gain)])
-    return _markdown(lines) if lines[1:] else "We have no pair of runs yet."
-
-
-def last(row: str | None) -> dict[int, float]:
-    """All after the last epoch on CUB, by seed."""
-    runs = runs_of("cub", row) if row else {}
-    return {seed: run.curve[max(run.curve)]["all"] for seed, run in runs.items()}
+    lines = [["Row", "Epochs", "Pairs", "All, less the control's"]]
+    for row, epoch in product(("partco-simgcd", "two-patches"), PAIRED_AT):
+        if gain := gain_over("control", row, epoch):
+            lines.append([TITLES[row], str(epoch), str(gain.pairs), _with_interval(gain)])
+    return _markdown(lines)
 
 
 def totals_table() -> str:
     lines = [["`tuned`, less", "Pairs", "Difference in All"]]
     for row in ("crop-none", "averaged-views"):
-        if gain := paired_difference(last("tuned"), last(row)):
+        if gain := gain_over(row, "tuned", STUDIED_AT["parts"]):
             lines.append([STUDIES["parts"][row][0], str(gain.pairs), _with_interval(gain)])
     return _markdown(lines)
 
 
-def study_table(rows: dict[str, tuple[str, str | None]]) -> str:
-    lines = [["Row", "Seeds", "Untrained, All", "Last epoch", "Against", "Difference in All"]]
+def study_table(study: str) -> str:
+    rows, epoch = STUDIES[study], STUDIED_AT[study]
+    lines = [["Row", "Seeds", "Untrained, All", f"After {epoch} epochs", "Against", "Difference"]]
     for row, (title, control) in rows.items():
-        if not (runs := runs_of("cub", row)):
+        runs = {seed: run for seed, run in runs_of("cub", row).items() if epoch in run.curve}
+        if not runs:
             lines.append([title, "", "", "Not run", "", ""])
             continue
         untrained = np.mean([run.untrained["all"] for run in runs.values()])
-        scores = _at(0, {seed: {0: run.curve[max(run.curve)]} for seed, run in runs.items()})
-        gain = paired_difference(last(row), last(control))
+        scores = _at(0, {seed: {0: run.curve[epoch]} for seed, run in runs.items()})
+        gain = control and gain_over(control, row, epoch)
         against = [rows[control][0], _with_interval(gain)] if gain else ["", ""]
         lines.append([title, str(len(runs)), f"{untrained:.1f}", scores, *against])
     return _markdown(lines)
@@ -206,7 +210,7 @@ def page() -> str:
     blocks = {name: scores_table(name) for name in SHOWN}
     blocks |= {"gain": gain_of_parts(), "hosts": hosts_table(), "costs": costs_table()}
     blocks["totals"] = totals_table()
-    blocks |= {name: study_table(rows) for name, rows in STUDIES.items()}
+    blocks |= {name: study_table(name) for name in STUDIES}
     return re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
         lambda found: f"{found[1]}{blocks[found[2]]}\n{found[3]}",

@@ -47,7 +47,7 @@ def test_filed_runs_give_their_scores_and_the_paired_gain(vit, cub, monkeypatch,
     (results / "cub").mkdir(parents=True)
     (results / "cub/reference.csv").write_text("run,epoch,all,old,new\nparts,0,30,40,20\n")
     monkeypatch.setattr(results_page, "RESULTS", results)
-    monkeypatch.setattr(results_page, "PAIRED_AT", 2)
+    monkeypatch.setattr(results_page, "PAIRED_AT", (2, 3))
     for row in ("control", "partco-simgcd"):
         partco("fit", *reproduction.flags_of(f"cub/{row}", 0, 2), *small(vit, cub, 9), "--out", row)
         facts = {"command": "partco fit", "machine": "a CPU", "seconds": 1800}
@@ -58,6 +58,6 @@ def test_filed_runs_give_their_scores_and_the_paired_gain(vit, cub, monkeypatch,
     page, ours = results_page.page(), metrics("partco-simgcd")
     scores = f"{ours['all']:.1f} / {ours['old']:.1f} / {ours['new']:.1f}, after 2 epochs"
     assert f"| 81.1 / 82.4 / 80.5 | 30.0 / 40.0 / 20.0, after 1 epochs | {scores} | 1 |" in page
-    gain = float(re.search(r"\| PartCo-SimGCD \| 1 \| (\S+) \|", page)[1])
+    gain = float(re.search(r"\| PartCo-SimGCD \| 2 \| 1 \| (\S+) \|", page)[1])
     assert gain == pytest.approx(ours["all"] - metrics("control")["all"], abs=0.051)
     assert "| a CPU, 32-true | 0.50 |" in page
