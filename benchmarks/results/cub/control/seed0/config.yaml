@@ -60,6 +60,8 @@ model:
     clustering: null
     init_from: null
     whiten: null
+    keep_classes: false
+    int8: false
 data:
   dataset: cub
   batch_size: 128
@@ -88,8 +90,12 @@ data:
   label_column: label
   boxes: null
   spare_labels: 0.0
+  protocol: gcd
+  stages: null
+  stage: 0
+  siglip: false
 format: 1
-stop_epoch: 70
+stop_epoch: null
 partco:
   weight: 0.0
   recipe: release
