@@ -35,9 +35,10 @@ class Predictor:
 
     Attributes:
         novel_only: No unlabelled image that it counts or fits is of a known class.
+        is_trained: The features have learnt the labels, so those cannot calibrate a confidence.
     """
 
-    novel_only = False
+    novel_only = is_trained = False
 
     def __init__(self) -> None:
         self._state: State = {}
@@ -143,7 +144,7 @@ class ByClustering(Predictor):
 
     def _find(self, features: Tensor, labels: Tensor, groups: Tensor | None, k: int) -> State:
         settings: dict[str, Any] = {"clustering": self.clustering, "whiten": self.whiten}
-        settings["novel_only"] = self.novel_only
+        settings |= {"novel_only": self.novel_only, "calibrate": not self.is_trained}
         discoverer = Discoverer(k, normalise=False, random_state=run_seed(), **settings)
         return discoverer.find_centres(features, labels, groups).state()
 

@@ -57,6 +57,8 @@ class Discoverer(ClusterMixin, BaseEstimator):
         rounds: Rounds of splitting and merging, for `refined`.
         random_state: Seeds the clustering.
         novel_only: No unlabelled row of `fit` is of a known class, as in novel class discovery.
+        calibrate: Shift the confidence by how well hidden labels are recovered. Turn it off for
+            features that were trained on those labels, which gives nearly all of them away.
 
     Attributes:
         labels_: Each row's class, (images,). A labelled row keeps its label. New classes get the
@@ -89,6 +91,7 @@ class Discoverer(ClusterMixin, BaseEstimator):
         rounds: int = 8,
         random_state: int = 0,
         novel_only: bool = False,
+        calibrate: bool = True,
     ) -> None:
         self.num_classes = num_classes
         self.counting = counting
@@ -99,6 +102,7 @@ class Discoverer(ClusterMixin, BaseEstimator):
         self.rounds = rounds
         self.random_state = random_state
         self.novel_only = novel_only
+        self.calibrate = calibrate
 
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> "Discoverer":
         """Find the classes.
@@ -259,7 +263,7 @@ class Discoverer(ClusterMixin, BaseEstimator):
             clusters[rest] = MergeTree(points[rest], labels[rest], k, seed).cut(k)
             self.centres_ = directions(points, clusters, k)
         pinned = labels.masked_fill(dominant.members, dominant.label)
-        self.stability_ = ClusterStability.fit(points, pinned, self.centres_, seed)
+        self.stability_ = ClusterStability.fit(points, pinned, self.centres_, seed, self.calibrate)
 
     def _kmeans_centres(self, points: Tensor, labels: Tensor, k: int) -> Tensor:
         starts: dict[str, Any] = {"restarts": self.restarts, "seed": int(self.random_state)}

@@ -35,7 +35,9 @@ class ClusterStability(NamedTuple):
     shift: float = 0.0
 
     @classmethod
-    def fit(cls, points: Tensor, labels: Tensor, centres: Tensor, seed: int) -> "ClusterStability":
+    def fit(
+        cls, points: Tensor, labels: Tensor, centres: Tensor, seed: int, calibrate: bool
+    ) -> "ClusterStability":
         """All on the CPU. `centres` are the unit ones of our own clustering."""
         count, ours = len(centres), nearest(points, centres)[1]
         most = max(_SAMPLED_ROWS, _SAMPLED_PER_CLUSTER * count)
@@ -49,6 +51,8 @@ class ClusterStability(NamedTuple):
             together.index_put_((ours, theirs), torch.ones(len(points)), accumulate=True)
             others.centres.append(own_centres)
             others.shares.append(F.normalize(together, p=1, dim=1).half())
+        if not calibrate:
+            return others
         confidence = others.confidence(points, centres, None)[labels < 0]
         right = _held_out_hits(points, labels, count, seed)
         if not len(confidence) or not len(right):

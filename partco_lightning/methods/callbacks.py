@@ -20,7 +20,15 @@ def fit_predictor(host: Any) -> None:
     """On the training images of a `Host`, unless it is fitted to the present weights already."""
     if not host.class_predictor.is_fitted:
         points = to_cluster(host, host.to_cluster())
+        host.class_predictor.is_trained = _is_trained(host)
         host.class_predictor.fit(*points, host.record.num_classes)
+
+
+def _is_trained(host: Any) -> bool:
+    """A checkpoint without a fitted predictor is from within a run."""
+    trainer = host._trainer_if_any()
+    has_trained = host.global_step or host.settings.init_from or (trainer and trainer.ckpt_path)
+    return bool(has_trained) and host.record.early_stopping in (None, "helped")
 
 
 def first_class(host: Any, split: Split) -> int:

@@ -192,6 +192,7 @@ class Tuned(SimGCD):
             rounds=4,
             random_state=run_seed() + number,
             novel_only=self.data.table().novel_only,
+            calibrate=False,
         )
 
 

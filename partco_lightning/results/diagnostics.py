@@ -24,6 +24,7 @@ from partco_lightning.runtime import evaluating
 
 CAPTIONS = {
     "parts": "Object parts. One colour is one part, and the background is dark.",
+    "crops": "Below each image, the squares that the zoom cuts from it.",
     "attention": "Where the model looks: the class token's attention in the last block.",
     "losses": "The terms of the training loss, and all else that the method logged.",
     "accuracy": "Accuracy during training. The result is the last epoch's, not the best.",
@@ -42,7 +43,10 @@ def diagnostics(outcome: Outcome, host: Host, split: Split) -> dict[str, Callabl
     if examples(table, 1):
         if parts is not None and split == "train":
             drawers["parts"] = partial(part_sheet, table, parts, "first", count=8)
-        drawers["attention"] = partial(_attention, host, host.data.view_source(split))
+        source = host.data.view_source(split)
+        if zoomed := host.image_descriptor.zoomed_views(source):
+            drawers["crops"] = partial(_crop_sheet, table, zoomed)
+        drawers["attention"] = partial(_attention, host, source)
     losses: list[str] = [name for name in history if name.removeprefix("balanced_") not in GROUPS]
     if losses:
         drawers["losses"] = partial(plots.curves, history, losses, "Loss")
@@ -64,6 +68,11 @@ def _attention(host: Host, source: ViewSource) -> bytes:
     with evaluating(host), source.processor.autocast():
         attention = host.backbone.attention(host.prompted(pixels))
     return attention_sheet(source.table, rows, attention)
+
+
+def _crop_sheet(table: Table, zoomed: list[View]) -> bytes:
+    views = [WHOLE, *zoomed]
+    return _sheet([[_tile(table, row, view) for view in views] for row in examples(table, 16)])
 
 
 def examples(table: Table, count: int) -> list[int]:
@@ -105,8 +114,8 @@ def with_attention(photo: Image.Image, attention: Tensor) -> Image.Image:
 
 def _tile(table: Table, row: int, view: View) -> Image.Image:
     renderer = Renderer(_TILE)
-    image = open_or_blank(table.images[row], table.keys[row], renderer.least_side(view))
-    return renderer.picture(image, view)
+    image = open_or_blank(table.images[row], table.keys[row], renderer.least_side(view, row))
+    return renderer.picture(image, view, row=row)
 
 
 def _painted(photo: Image.Image, paint: np.ndarray, resample: Image.Resampling) -> Image.Image:

@@ -125,7 +125,9 @@ def write_label_issues(outcome: Outcome, folder: Path) -> list[str]:
     if issues:
         remarks.append(f"Labels that may be wrong: {len(issues):,}. They are listed in {labels}.")
     if duplicates:
-        remarks.append(f"{len(duplicates):,} images repeat another. They are listed in {copies}.")
+        remarks.append(
+            f"Images that repeat another: {len(duplicates):,}. They are listed in {copies}."
+        )
     return remarks
 
 

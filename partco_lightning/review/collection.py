@@ -66,6 +66,11 @@ class Collection:
     def __len__(self) -> int:
         return len(self.points)
 
+    def is_trained(self) -> bool:
+        """Whether the features have learnt the run's labels."""
+        metrics = json.loads((self.folder / "metrics.json").read_bytes())
+        return bool(metrics.get("epochs")) and metrics.get("training") in (None, "helped")
+
     def places(self) -> np.ndarray:
         """Each image's place on the map, in the unit square, (images, 2)."""
         return self.remembered("places", self._lay_out)

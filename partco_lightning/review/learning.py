@@ -56,10 +56,13 @@ class Lesson:
         free_images = int((~self.is_held).sum())
         return max(held, 1), len(np.unique(self.classes)), held + free_images
 
-    def learn(self, points: np.ndarray, bursts: np.ndarray, num_classes: int | None = None) -> Step:
+    def learn(
+        self, points: np.ndarray, bursts: np.ndarray, num_classes: int | None, is_trained: bool
+    ) -> Step:
         """`num_classes` counts all classes, and is brought within `class_counts`.
 
         Without it they are counted afresh, since the answers may call for fewer or more.
+        `is_trained` says that the points have learnt the run's labels.
         """
         if self.is_held.all():
             raise PartCoError("Every image is decided, so there is nothing to sort again.")
@@ -68,7 +71,7 @@ class Lesson:
         if num_classes is not None:
             wanted = min(max(require_integer("num_classes", num_classes, 1), fewest), most)
         labels = np.where(self.is_held, self.classes, -1)
-        found = _fitted(points[self.rows], labels, wanted, bursts[self.rows])
+        found = _fitted(points[self.rows], labels, wanted, bursts[self.rows], not is_trained)
         classes = self._with_earlier_numbers(found.labels_)
         moved = (classes != self.classes) & ~self.is_held
         rows = self.rows[moved]
@@ -123,8 +126,9 @@ def _fitted(
     labels: np.ndarray,
     num_classes: int | Literal["auto"],
     bursts: np.ndarray | None = None,
+    calibrate: bool = True,
 ) -> "Discoverer":
     import_libraries()
     from partco_lightning.clustering.discoverer import Discoverer
 
-    return Discoverer(num_classes).fit(points, labels, bursts)
+    return Discoverer(num_classes, calibrate=calibrate).fit(points, labels, bursts)

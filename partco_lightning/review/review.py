@@ -119,7 +119,8 @@ class Review:
         revision = self.decisions.revision if revision is None else revision
         with self.at(revision):
             lesson = Lesson.of(self.labelling, self.measures)
-        step = lesson.learn(self.collection.points, self.collection.bursts(), num_classes)
+        images = self.collection
+        step = lesson.learn(images.points, images.bursts(), num_classes, images.is_trained())
         with self.at(revision):
             if len(step.rows):
                 self.take(step)

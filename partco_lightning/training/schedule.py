@@ -91,7 +91,7 @@ def forecast(
     else:
         views = _missing_views(data, source.cache, with_maps=bool(epochs and parts.weight))
         disk = views * source.cache.row_bytes
-    blocks: float = _OUTSIDE_TRAINING
+    blocks: float = _OUTSIDE_TRAINING if epochs else 1
     if host.settings.num_classes == "auto":
         blocks += _COUNTING * min(images, _MOST_COUNTED) / images
     training = epochs * images * max(step, _LEAST_STEP_SECONDS / data.batch_size)

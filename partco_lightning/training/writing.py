@@ -1,6 +1,7 @@
 """Collects a command's predictions from all ranks, and writes them: tables, then pictures."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -136,7 +137,8 @@ def write_results(
     outcome = _without_changed_files(outcome, source.stored_rows(host.data.prediction_view(split)))
     outcome = _with_novelty(outcome)
     is_paused = checkpoint is None and host.global_step and host.current_epoch < host.epochs
-    if split != "predict":  # new photographs may well be of one class
+    # New photographs may well be of one class, and a model of the labels alone knows no new one.
+    if split != "predict" and (host.clustering or host.settings.supervised_weight < 1):
         harm = signs_of_harm(outcome) if host.global_step and not is_paused else []
         collapse = (
             signs_of_collapse(outcome)
@@ -161,7 +163,7 @@ def write_results(
     if is_paused:
         remarks.append(
             f"Stopped after {host.current_epoch} of {host.epochs} epochs. "
-            f"partco fit --ckpt_path {folder} goes on."
+            f"To go on: partco fit --ckpt_path {shlex.quote(str(folder))}"
         )
     for remark in remarks:
         say(remark)

@@ -96,6 +96,18 @@ def test_confidence_ranks_right_above_wrong():
     assert roc_auc_score(right, found.confidence_[labels < 0]) > 0.7
 
 
+def test_labels_that_the_features_have_learnt_would_flatter_the_confidence():
+    (features, truth), (learnt, _) = (images([90] * 6, noise) for noise in (4.5, 0.5))
+    labels = first_labelled(truth, 6, 45)
+    features[labels >= 0] = learnt[labels >= 0]
+
+    def excess(calibrate):
+        found = Discoverer(6, calibrate=calibrate).fit(features, labels)
+        return (found.confidence_ - (found.labels_ == truth))[labels < 0].mean()
+
+    assert excess(False) < 0.05 < 0.1 < excess(True)
+
+
 def test_a_kind_never_seen_is_unfamiliar():
     features, truth = images([40] * 6)
     found = Discoverer(5).fit(features[truth < 5], first_labelled(truth, 2, 10)[truth < 5])

@@ -152,6 +152,11 @@ def test_a_run_answers_by_the_object_and_its_checkpoint_alone_finds_it_again(
     partco("fit", "--ckpt_path", "resumed")
     assert same_weights(*(checkpoint(run)["state_dict"] for run in ("run", "resumed")))
 
+    with Image.open("run/diagnostics/crops.png") as sheet:
+        is_bright = np.array(sheet.convert("L"))[:260, :128] > 150
+    assert is_bright[:128].mean() == pytest.approx(SIDE**2 / (WIDTH * HEIGHT), abs=0.02)
+    assert is_bright[132:].mean() > 0.2
+
     data, results = zoomed(scenes, vit, "object"), Results("run")
     by_hand = features_in_boxes(results, data, data.prediction_view())
     np.testing.assert_allclose(results.embeddings, by_hand, atol=0.01)

@@ -14,6 +14,7 @@ from partco_lightning import PartCoError, Results, discover, predict
 from partco_lightning.cache.tokens import TokenCache
 from partco_lightning.clustering.discoverer import Discoverer
 from partco_lightning.methods import Host, SimGCD
+from partco_lightning.review.collection import Collection
 from tests.support.commands import checkpoint, metrics, partco, rows, small
 from tests.support.making import photo, same_weights
 
@@ -94,6 +95,8 @@ def test_a_collapse_is_told_in_the_terminal_the_metrics_and_the_report(fit, monk
     assert "100% of the unlabelled images are in one class, class0" in warning
     assert warning in capsys.readouterr().err
     assert warning in Path("run/report.html").read_text()
+    fit("--model", "SimGCD", "--model.supervised_weight", 1, out="labels-alone")
+    assert metrics("labels-alone")["warnings"] == []
 
 
 @pytest.mark.filterwarnings("always:.*could not be made")
@@ -308,3 +311,15 @@ def test_results_on_another_drive_name_their_checkpoint_in_full(photos, coarse_v
         "partco_lightning.training.writing.os", Mock(path=Mock(relpath=other_drive))
     )
     assert metrics(predict(run, photos, "out"))["checkpoint"] == str(run.absolute() / "last.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_calibrated"),
+    [("--trainer.max_epochs 0", True), ("--data.spare_labels 0.2", True), ("", False)],
+)
+def test_only_labels_that_were_not_learnt_calibrate_the_confidence(flags, is_calibrated, fit):
+    """With so few spare labels, training is undone."""
+    fit("--data.zoom", "none", *flags.split())
+    stability = checkpoint("run")["partco_lightning"]["predictor"]["classes"]["stability"]
+    assert (stability["shift"] != 0) == is_calibrated
+    assert Collection("run").is_trained() != is_calibrated
