@@ -108,7 +108,7 @@ def is_filed(target: Path, stop: int | None) -> bool:
         return False
     command = json.loads((target / "run.json").read_text())["command"]
     stopped = command.partition("--stop_epoch ")[2]
-    return not stopped or (stop is not None and int(stopped) >= stop)
+    return not stopped or (stop is not None and int(stopped.split()[0]) >= stop)
 
 
 def file_run(run: Path, target: Path, facts: dict) -> None:
@@ -174,13 +174,15 @@ def main() -> None:
             if is_filed(target, stop):
                 continue
             flags = flags_of(name, seed, stop)
-            local = ["--data.root", options.root, *options.flags]
+            local, told = ["--data.root", options.root, *options.flags], ["partco fit", *flags]
             if name in STARTS:
                 local += ["--model.init_from", options.out / STARTS[name] / f"seed{seed}"]
+                told.append(f"--model.init_from RUNS/{STARTS[name]}/seed{seed}")
             if name == "cub/loss-keypoints":
                 local += ["--data.part_maps", annotated_maps(options)]
+                told.append("--data.part_maps RUNS/maps")
             seconds = timed_fit([*flags, *local], run)
-            facts = {"commit": commit, "command": " ".join(["partco fit", *flags])}
+            facts = {"commit": commit, "command": " ".join(told)}
             file_run(run, target, facts | {"machine": machine_name(), "seconds": round(seconds)})
 
 

@@ -41,19 +41,19 @@ SHOWN = {"cub": list(TITLES), "pets": ["kmeans", "simgcd", "two-patches", "untra
 # Each row of a study, with its title and its control.
 STUDIES = {
     "parts": {
-        "crop-none": ("No parts: the centre crop", None),
+        "crop-none": ("No parts: the usual view", None),
         "averaged-views": ("No parts, and the mean of the cached views", "crop-none"),
         "crop-object": ("The foreground's crop", "crop-none"),
-        "crop-part": ("And our part's crop", "crop-object"),
-        "crop-keypoints": ("And the annotated head's crop", "crop-object"),
-        "tuned": ("The anchor on the foreground, which is `tuned`", "crop-part"),
+        "crop-part": ("That, and our part's crop", "crop-object"),
+        "crop-keypoints": ("That, and the annotated head's crop", "crop-object"),
+        "tuned": ("Both crops, and the anchor on the foreground", "crop-part"),
         "anchor-parts": ("The anchor on our parts", "tuned"),
         "loss-foreground": ("The authors' loss on the foreground", "crop-part"),
         "loss-parts": ("The authors' loss on our parts", "loss-foreground"),
         "loss-keypoints": ("The authors' loss on annotated parts", "loss-foreground"),
     },
     "anchors": {
-        "control": ("The control", None),
+        "control": ("SimGCD", None),
         "anchor": ("With the anchor", "control"),
         "eagc-control": ("With EAGC's start, heads and rates", "control"),
         "eagc": ("And its coordination, which is EAGC", "eagc-control"),
@@ -174,23 +174,24 @@ def totals_table() -> str:
     lines = [["`tuned`, less", "Pairs", "Difference in All"]]
     for row in ("crop-none", "averaged-views"):
         if gain := gain_over(row, "tuned", STUDIED_AT["parts"]):
-            lines.append([STUDIES["parts"][row][0], str(gain.pairs), _with_interval(gain)])
+            lines.append([f"`{row}`", str(gain.pairs), _with_interval(gain)])
     return _markdown(lines)
 
 
 def study_table(study: str) -> str:
     rows, epoch = STUDIES[study], STUDIED_AT[study]
-    lines = [["Row", "Seeds", "Untrained, All", f"After {epoch} epochs", "Against", "Difference"]]
+    lines = [["Row", "What it has", "Seeds", "Untrained, All", f"After {epoch} epochs"]]
+    lines[0] += ["Against", "Difference in All"]
     for row, (title, control) in rows.items():
         runs = {seed: run for seed, run in runs_of("cub", row).items() if epoch in run.curve}
         if not runs:
-            lines.append([title, "", "", "Not run", "", ""])
+            lines.append([f"`{row}`", title, "", "", "Not run", "", ""])
             continue
         untrained = np.mean([run.untrained["all"] for run in runs.values()])
         scores = _at(0, {seed: {0: run.curve[epoch]} for seed, run in runs.items()})
         gain = control and gain_over(control, row, epoch)
-        against = [rows[control][0], _with_interval(gain)] if gain else ["", ""]
-        lines.append([title, str(len(runs)), f"{untrained:.1f}", scores, *against])
+        against = [f"`{control}`", _with_interval(gain)] if gain else ["", ""]
+        lines.append([f"`{row}`", title, str(len(runs)), f"{untrained:.1f}", scores, *against])
     return _markdown(lines)
 
 
@@ -262,7 +263,7 @@ def _at(epoch: int, curves: dict[int, Curve]) -> str:
         mean, deviation = spread({seed: curve[epoch][group] for seed, curve in curves.items()})
         has_spread = deviation is not None and group == "all"
         cells.append(f"{mean:.1f} ± {deviation:.1f}" if has_spread else f"{mean:.1f}")
-    return " / ".join(cells) + ("" if epoch in (0, 200) else f", after {epoch} epochs")
+    return " / ".join(cells) + (f", after {epoch} epochs" if epoch else "")
 
 
 def _markdown(lines: list[list[str]]) -> str:
