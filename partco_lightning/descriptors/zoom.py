@@ -124,6 +124,13 @@ def views_predicted_from(zoom: Zoom) -> int:
     return 2 if zoom == "part" else 1
 
 
+def missing_boxes(source: ViewSource, rules: int) -> int:
+    """How many boxes so many rules must still find, if they are those that have found the most."""
+    keys, stores = source.table.cache_keys, (source.folder / "boxes").glob("*")
+    missing = sorted(len(Store(folder).missing(keys)) for folder in stores)
+    return sum([*missing, *[len(keys)] * rules][:rules])
+
+
 def choose_zoom(zoom: Zoom, source: ViewSource) -> ZoomRule | None:
     """None stands for the centre crop."""
     if zoom == "none":

@@ -14,7 +14,7 @@ from partco_lightning.cache.tokens import TokenCache
 from partco_lightning.cache.view_source import ViewSource
 from partco_lightning.data.datamodule import GCDDataModule
 from partco_lightning.datasets.views import CENTRE, WHOLE
-from partco_lightning.descriptors.zoom import views_predicted_from
+from partco_lightning.descriptors.zoom import missing_boxes, views_predicted_from
 from partco_lightning.errors import PartCoWarning
 from partco_lightning.hardware import Processor
 from partco_lightning.methods.host import Host
@@ -142,12 +142,14 @@ def _step_blocks(host: Host, parts: Options) -> float:
 
 
 def _missing_views(data: GCDDataModule, cache: TokenCache, with_maps: bool) -> int:
-    """The boxes are not found yet, so an image without its whole view lacks its zoomed one too."""
+    """The zoom's rules are not fitted yet. An image lacks a crop if it lacks its box or frame."""
     views = data.views_trained_on()
     if WHOLE not in views and (with_maps or data.zoom != "none"):
         views.append(WHOLE)
     predicted_from = CENTRE if data.zoom == "none" else WHOLE
-    return cache.missing([*views, *[predicted_from] * views_predicted_from(data.zoom)])
+    count = views_predicted_from(data.zoom)
+    boxes = missing_boxes(data.view_source(), count) if data.zoom in ("object", "part") else 0
+    return cache.missing(views) + max(cache.missing([predicted_from] * count), boxes)
 
 
 def _seconds_per_image(host: Host, source: ViewSource) -> tuple[float, float]:

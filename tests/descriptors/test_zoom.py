@@ -1,6 +1,8 @@
 """The second look, on small bright objects that lie anywhere in a dark frame."""
 
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,6 +193,20 @@ def test_a_run_answers_by_the_mean_of_object_and_part_also_from_its_checkpoint(
     by_hand = F.normalize(torch.tensor(of_object + of_part)).numpy()
     np.testing.assert_allclose(results.embeddings, by_hand, atol=0.005)
     assert_the_checkpoint_alone_gives(by_hand, results, scenes)
+
+
+def test_the_forecast_counts_crops_that_an_earlier_run_did_not_cache(scenes, vit, capsys):
+    def stored():
+        return sum(file.stat().st_size for file in Path("cache/tokens").rglob("*.safetensors"))
+
+    flags = [*small(vit, scenes, epochs=1), "--model.num_classes", 4, "--partco.weight", 0]
+    partco("fit", *flags, "--out", "plain")
+    for run in ("cold", "warm"):
+        before, _ = stored(), capsys.readouterr()
+        partco("fit", *flags, "--data.zoom", "part", "--out", run)
+        needed = float(re.search(r"This needs ([\d.]+) MB", capsys.readouterr().err)[1])
+        assert needed == pytest.approx((stored() - before) / 1e6, abs=0.06)
+        assert (needed > 0) == (run == "cold")
 
 
 def test_a_module_that_is_no_host_is_told_so(scenes):
