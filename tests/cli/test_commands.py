@@ -89,7 +89,8 @@ def test_a_finished_run_that_is_resumed_keeps_its_answer(fit):
 @pytest.mark.filterwarnings("always:The run has trained with")
 def test_a_run_names_what_it_trains_and_what_changes_on_the_way(fit, capsys):
     fit("--config", "tuned", "--out", "run")
-    assert "Tuned, with the part loss `anchor` and the zoom `part`" in capsys.readouterr().err
+    told = "Tuned, with the part loss `anchor` on the foreground and the zoom `part`"
+    assert told in capsys.readouterr().err
     partco("fit", "--ckpt_path", "run", "--partco.weight", 0, "--data.batch_size", 8)
     assert "trained with --partco.weight 1.0 --data.batch_size 16," in capsys.readouterr().err
 
