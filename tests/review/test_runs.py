@@ -64,6 +64,13 @@ def test_a_run_of_the_first_release_opens_with_its_own_labeller(tmp_path, monkey
         assert parts_of(review).max() > 0
 
 
+def test_a_run_that_trained_on_the_foreground_shows_distinct_parts(vit, photos):
+    flags = [*small(vit, photos, epochs=1), "--model.num_classes", 6, "--data.zoom", "none"]
+    partco("fit", "--config", "tuned.yaml", *flags, "--out", "foreground")
+    with Review("foreground") as review:
+        assert parts_of(review).max() > 1
+
+
 def test_a_run_of_fit_on_images_without_files_shows_them(vit):
     flags = small(vit, "unused", epochs=0)[2:]
     partco("fit", "--config", "demo.yaml", "--config", "frozen.yaml", *flags, "--out", "demo")
