@@ -14,6 +14,7 @@ import numpy as np
 import yaml
 from matplotlib.figure import Figure
 
+from partco_lightning.descriptors.zoom import views_predicted_from
 from partco_lightning.metrics import GROUPS
 from partco_lightning.sweeps.summary import paired_difference, spread
 
@@ -109,7 +110,7 @@ class Run:
     def gigabytes(self) -> float:
         data = self.config["data"]
         trained_on = data["cached_views"] + 2 * (data["first_view"] == "whole")
-        views = 1 + (data["zoom"] == "part") + trained_on * (max(self.curve) > 0)
+        views = views_predicted_from(data["zoom"]) + trained_on * (max(self.curve) > 0)
         return views * self.images * VIEW_BYTES / 1e9
 
 
