@@ -40,6 +40,7 @@ class ModelRecord:
         new_classes: Names of the new classes, where they were taken over from an earlier run.
         count_scores: The estimator's score for each K that it tried in this run.
         early_stopping: What validation labels showed of the training, if a method had such.
+        is_trained: Whether the weights have learnt labels, in this run or in one before it.
     """
 
     host: str
@@ -52,6 +53,7 @@ class ModelRecord:
     new_classes: list[str] | None = None
     count_scores: dict[int, float] | None = None
     early_stopping: str | None = None
+    is_trained: bool = False
 
     @property
     def names(self) -> list[str]:

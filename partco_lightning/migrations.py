@@ -55,12 +55,14 @@ def _from_format_1(checkpoint: dict[str, Any]) -> None:
             "whitening": None if whitening["axes"] is None else whitening,
             "stability": findings.get("rivals"),
         }
+    has_trained = bool(checkpoint.get("global_step") or settings.get("init_from"))
     checkpoint[KEY] = {
         "format": 2,
         "model": {
             **_without_format(checkpoint[KEY]),
             "count_scores": take("estimate"),
             "early_stopping": findings.get("training"),
+            "is_trained": has_trained and findings.get("training") in (None, "helped"),
         },
         "descriptor": {
             "zoom": take("zoom"),

@@ -35,8 +35,6 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        with suppress(OSError):
-            os.utime(folder)  # `partco cache` takes this for its last use
         self._rows: dict[str, tuple[Tensor, int]] = {}
         self._unsaved: dict[str, Tensor] = {}
         paths = sorted(folder.glob("*.safetensors"))
@@ -79,6 +77,8 @@ class Store:
             lost: Rows whose result is kept in memory alone. `compute` may add to them.
             at_once: Threads.
         """
+        with suppress(OSError):
+            os.utime(self.folder)  # `partco cache` takes this for its last use
         row_of = {key: row for row, key in enumerate(keys)}
         missing = [(key, row_of[key]) for key in self.missing(keys)]
         starts = range(0, len(missing), SHARD_IMAGES)

@@ -336,9 +336,19 @@ class GCDDataModule(LightningDataModule):
     @property
     def views(self) -> list[View]:
         """The views that the present stage caches."""
-        return [*self.views_trained_on(), *(self._zoomed_views() or [self.prediction_view()])]
+        return [*self._views_trained_on(), *(self._zoomed_views() or [self.prediction_view()])]
 
-    def views_trained_on(self) -> list[View]:
+    def planned_views(self, with_maps: bool = False) -> tuple[list[View], list[View]]:
+        """Those to train on and to find parts in, and those to predict from, before any is made.
+
+        The whole image stands for each of the zoom's crops, whose boxes will come from it.
+        """
+        views, zooms = self._views_trained_on(), self.zoom != "none"
+        if WHOLE not in views and (with_maps or zooms):
+            views.append(WHOLE)
+        return views, [WHOLE if zooms else CENTRE] * views_predicted_from(self.zoom)
+
+    def _views_trained_on(self) -> list[View]:
         if not self._trains:
             return []
         return training_views(self.first_view, self.cached_views, self._other_views())
@@ -393,11 +403,8 @@ class GCDDataModule(LightningDataModule):
         if not self._may_cache and self.zoom != "both":  # which would compute each frame twice
             source.try_cache([self.prediction_view(split)], None)
             return
-        # A zoomed view takes the centre crop's place, and its boxes come from the whole images.
-        views = [*self.views_trained_on(), *[CENTRE] * views_predicted_from(self.zoom)]
-        if self.zoom != "none" and WHOLE not in views:
-            views.append(WHOLE)
-        source.try_cache(views, self.cache_budget_gb)
+        known, predicted_from = self.planned_views()
+        source.try_cache([*known, *predicted_from], self.cache_budget_gb)
 
     def _check_batch_size(self, images: int) -> None:
         size, ranks = self.batch_size, world_size()

@@ -57,6 +57,7 @@ def build_for_data(host: Any) -> None:
         estimator=estimator,
         split=table.split_hash(),
         count_scores=scores,
+        is_trained=earlier is not None and earlier.record.is_trained,
     )
     if earlier is not None and host.kept_means is not None:
         names = earlier.record.names

@@ -1,6 +1,7 @@
 """The callbacks that every host brings: one that scores it, and one that stops a divergence."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,15 +21,8 @@ def fit_predictor(host: Any) -> None:
     """On the training images of a `Host`, unless it is fitted to the present weights already."""
     if not host.class_predictor.is_fitted:
         points = to_cluster(host, host.to_cluster())
-        host.class_predictor.is_trained = _is_trained(host)
+        host.class_predictor.is_trained = host.record.is_trained
         host.class_predictor.fit(*points, host.record.num_classes)
-
-
-def _is_trained(host: Any) -> bool:
-    """A checkpoint without a fitted predictor is from within a run."""
-    trainer = host._trainer_if_any()
-    has_trained = host.global_step or host.settings.init_from or (trainer and trainer.ckpt_path)
-    return bool(has_trained) and host.record.early_stopping in (None, "helped")
 
 
 def first_class(host: Any, split: Split) -> int:
@@ -60,6 +54,7 @@ class Scoring(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         pl_module.class_predictor.reset()
+        pl_module.record = replace(pl_module.record, is_trained=True)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         """By now no hook of the host changes a weight any more."""

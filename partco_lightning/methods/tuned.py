@@ -127,7 +127,7 @@ class Tuned(SimGCD):
                 untrained, trained, labels, taught, self._discoverer(0), groups
             )
         )
-        self.record = replace(self.record, early_stopping=effect)
+        self.record = replace(self.record, early_stopping=effect, is_trained=effect == "helped")
         if effect != "helped":
             self.backbone.load_trainable_blocks(self.pretrained.state_dict())
 

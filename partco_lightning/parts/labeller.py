@@ -170,17 +170,25 @@ def _split(
     """Mean, axes, centres and each token's part."""
     mean, axes = tokens.mean(dim=0), principal_axes(tokens, 3)
     points = _project(tokens, mean, axes)
-    counts = [count] if isinstance(count, int) else range(2, min(_MOST_PARTS, len(points)) + 1)
-    cluster = faiss_kmeans if library == "faiss" else kmeans
-    tried = [cluster(points, k) for k in counts]
-    if count == "auto":
-        tried = [found for found in tried if _distinctness(found) > 0]
-    centres = points[:1]
-    if tried:
-        found = max(tried, key=_distinctness) if count == "auto" else _first_fine(tried)
+    found, centres = _clustering(points, library, count), points[:1]
+    if found is not None:
         largest_first = _sizes(found).sort(dim=0, descending=True, stable=True).indices
         centres = found.centres[largest_first]
     return mean, axes, centres, torch.cdist(points, centres).argmin(dim=1)
+
+
+def _clustering(points: Tensor, library: KMeansLibrary, count: PartCount) -> Clustering | None:
+    """None if the points cannot be split."""
+    cluster = faiss_kmeans if library == "faiss" else kmeans
+    if isinstance(count, int):
+        return cluster(points, count)
+    tried = [cluster(points, k) for k in range(2, min(_MOST_PARTS, len(points)) + 1)]
+    if count == "auto":
+        distinct = [found for found in tried if _distinctness(found) > 0]
+        return max(distinct, key=_distinctness, default=None)
+    # `fine` takes the fewest parts in which little of the points' scatter is left.
+    fine = (found for found in tried if found.inertia <= _FINE_SCATTER * len(points))
+    return next(fine, tried[-1] if tried else None)
 
 
 def _distinctness(found: Clustering) -> float:
@@ -189,12 +197,6 @@ def _distinctness(found: Clustering) -> float:
     separation = torch.pdist(found.centres.cpu()).min()
     evenness = (sizes.min() / sizes.max()).cpu()
     return float(separation * evenness)
-
-
-def _first_fine(tried: list[Clustering]) -> Clustering:
-    """The fewest parts in which little of the points' scatter is left."""
-    fine = [found for found in tried if found.inertia <= _FINE_SCATTER * len(found.clusters)]
-    return fine[0] if fine else tried[-1]
 
 
 def _sizes(found: Clustering) -> Tensor:

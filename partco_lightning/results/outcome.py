@@ -36,6 +36,7 @@ class Outcome:
     """`images` holds the unlabelled rows of `table`, and after training the labelled ones too.
 
     `epochs` is how many the command's model has trained, and None where it only scored one.
+    `seeks_new_classes` is False for a classifier that has learnt the labels alone.
     """
 
     table: Table
@@ -53,6 +54,7 @@ class Outcome:
     epochs: int | None = None
     features: list[str] | None = None
     novelty: dict[int, float] | None = None
+    seeks_new_classes: bool = True
 
     def is_unplaced(self, row: int) -> bool:
         return self.novelty is not None and self.novelty[row] >= UNPLACED
@@ -159,6 +161,10 @@ def signs_of_collapse(outcome: Outcome) -> list[str]:
     images, record = outcome.unlabelled, outcome.record
     if len(images.ids) < _FEWEST_IMAGES or record.num_classes == 1:
         return []
+    if images.features.var(dim=0).sum() < _LEAST_VARIANCE:
+        return [f"The run has collapsed: all images have the same features. {_ADVICE}"]
+    if not outcome.seeks_new_classes:
+        return []
     sizes = torch.bincount(images.clusters)
     share, name = int(sizes.max()) / len(images.ids), record.names[int(sizes.argmax())]
     if share >= _MOST_IN_ONE_CLASS:
@@ -172,8 +178,6 @@ def signs_of_collapse(outcome: Outcome) -> list[str]:
             f"The run may have collapsed: the unlabelled images are in only {used} of the "
             f"{record.num_classes} classes. Unless they are that alike, do not trust it. {_ADVICE}"
         ]
-    if images.features.var(dim=0).sum() < _LEAST_VARIANCE:
-        return [f"The run has collapsed: all images have the same features. {_ADVICE}"]
     return []
 
 
@@ -186,7 +190,7 @@ def signs_of_harm(outcome: Outcome) -> list[str]:
     last, untrained = outcome.accuracy()["all"], (outcome.untrained or {}).get("all")
     if last is None or untrained is None or len(outcome.scored[0]) < _FEWEST_IMAGES:
         return []
-    if untrained - last <= _MOST_POINTS_LOST:
+    if untrained - last <= _MOST_POINTS_LOST or not outcome.seeks_new_classes:
         return []
     return [
         f"The run ended well below its untrained score: All is {last:.1f}, and clustering its "

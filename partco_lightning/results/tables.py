@@ -49,7 +49,8 @@ def write_tables(outcome: Outcome, folder: Path, checkpoint: str) -> None:
     keys = zip(table.paths, table.keys, strict=True)
     write_whole(folder / "images.csv", to_csv(("path", "key"), keys))
     write_whole(folder / "truth.csv", truth_csv(table))
-    write_curve(outcome.curves, folder)
+    if outcome.epochs is not None:
+        write_curve(outcome.curves, folder)
     metrics = {
         **outcome.scores(),
         "domains": outcome.scores_by_domain(),
@@ -61,6 +62,7 @@ def write_tables(outcome: Outcome, folder: Path, checkpoint: str) -> None:
         "estimator": record.estimator,
         "features": outcome.features,
         "training": outcome.early_stopping,
+        "is_trained": record.is_trained,
         "labelled": len(labelled_rows),
         "unlabelled": len(images.ids),
         "split_hash": table.split_hash(),

@@ -69,7 +69,10 @@ class Collection:
     def is_trained(self) -> bool:
         """Whether the features have learnt the run's labels."""
         metrics = json.loads((self.folder / "metrics.json").read_bytes())
-        return bool(metrics.get("epochs")) and metrics.get("training") in (None, "helped")
+        if "is_trained" in metrics:
+            return metrics["is_trained"]
+        # The first two releases did not store it.
+        return bool(metrics.get("history")) and metrics.get("training") in (None, "helped")
 
     def places(self) -> np.ndarray:
         """Each image's place on the map, in the unit square, (images, 2)."""

@@ -13,8 +13,8 @@ from partco_lightning.cache.folder import size_text
 from partco_lightning.cache.tokens import TokenCache
 from partco_lightning.cache.view_source import ViewSource
 from partco_lightning.data.datamodule import GCDDataModule
-from partco_lightning.datasets.views import CENTRE, WHOLE
-from partco_lightning.descriptors.zoom import missing_boxes, views_predicted_from
+from partco_lightning.datasets.views import CENTRE
+from partco_lightning.descriptors.zoom import missing_boxes
 from partco_lightning.errors import PartCoWarning
 from partco_lightning.hardware import Processor
 from partco_lightning.methods.host import Host
@@ -24,7 +24,8 @@ from partco_lightning.runtime import evaluating
 _EPOCHS_BETWEEN_COSTLY_SCORES = 10
 
 # Work for one image, in forward passes through one block, from the runs of ViT-B on CUB.
-_CLASS_TOKENS, _SOME_PATCHES, _ALL_PATCHES = 0.15, 0.22, 0.7  # a cached step, by what it reads
+_CLASS_TOKENS, _ALL_PATCHES = 0.15, 0.7  # a cached step, by what it reads
+_SOME_PATCHES = {"first": 0.22, "second": 0.45, "both": 0.45}  # sub-parts are from Pets
 _TRAINED_BLOCK = 6  # two views, forwards and backwards
 _OUTSIDE_TRAINING = 3
 _COUNTING, _MOST_COUNTED = 0.7, 10_000
@@ -134,7 +135,8 @@ class ProgressWithTimeLeft(TQDMProgressBar):
 
 def _step_blocks(host: Host, parts: Options) -> float:
     is_exact = parts.recipe != "anchor" and parts.patches_per_part is None
-    last = _CLASS_TOKENS if not parts.weight else _ALL_PATCHES if is_exact else _SOME_PATCHES
+    patches = _ALL_PATCHES if is_exact else _SOME_PATCHES[parts.order]
+    last = patches if parts.weight else _CLASS_TOKENS
     blocks = (
         host.settings.trainable_blocks if host.accepts_tokens else len(host.backbone.vit.blocks)
     )
@@ -143,13 +145,10 @@ def _step_blocks(host: Host, parts: Options) -> float:
 
 def _missing_views(data: GCDDataModule, cache: TokenCache, with_maps: bool) -> int:
     """The zoom's rules are not fitted yet. An image lacks a crop if it lacks its box or frame."""
-    views = data.views_trained_on()
-    if WHOLE not in views and (with_maps or data.zoom != "none"):
-        views.append(WHOLE)
-    predicted_from = CENTRE if data.zoom == "none" else WHOLE
-    count = views_predicted_from(data.zoom)
-    boxes = missing_boxes(data.view_source(), count) if data.zoom in ("object", "part") else 0
-    return cache.missing(views) + max(cache.missing([predicted_from] * count), boxes)
+    (views, predicted_from), boxes = data.planned_views(with_maps), 0
+    if data.zoom in ("object", "part"):
+        boxes = missing_boxes(data.view_source(), len(predicted_from))
+    return cache.missing(views) + max(cache.missing(predicted_from), boxes)
 
 
 def _seconds_per_image(host: Host, source: ViewSource) -> tuple[float, float]:

@@ -124,6 +124,8 @@ def write_results(
     found = _with_copied_labels(found, source.table)
     outcome = Outcome(source.table, host.record, found, history.curves, history.latest)
     outcome = replace(outcome, untrained=untrained, unfamiliar=unfamiliar, split=split)
+    if host.clustering is None and host.settings.supervised_weight == 1:
+        outcome = replace(outcome, seeks_new_classes=False)
     if checkpoint is None:
         outcome = replace(
             outcome,
@@ -137,8 +139,7 @@ def write_results(
     outcome = _without_changed_files(outcome, source.stored_rows(host.data.prediction_view(split)))
     outcome = _with_novelty(outcome)
     is_paused = checkpoint is None and host.global_step and host.current_epoch < host.epochs
-    # New photographs may well be of one class, and a model of the labels alone knows no new one.
-    if split != "predict" and (host.clustering or host.settings.supervised_weight < 1):
+    if split != "predict":  # new photographs may well be of one class
         harm = signs_of_harm(outcome) if host.global_step and not is_paused else []
         collapse = (
             signs_of_collapse(outcome)

@@ -1,5 +1,6 @@
 """The second look, on small bright objects that lie anywhere in a dark frame."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -207,6 +208,19 @@ def test_the_forecast_counts_crops_that_an_earlier_run_did_not_cache(scenes, vit
         needed = float(re.search(r"This needs ([\d.]+) MB", capsys.readouterr().err)[1])
         assert needed == pytest.approx((stored() - before) / 1e6, abs=0.06)
         assert (needed > 0) == (run == "cold")
+
+
+def test_a_run_renews_only_the_boxes_that_it_uses(scenes, vit):
+    flags = [*small(vit, scenes, epochs=0), "--model.num_classes", 4, "--data.zoom", "part"]
+    partco("fit", *flags, "--out", "first")
+    used, unused = list(Path("cache/boxes").iterdir()), Path("cache/boxes", "a" * 20)
+    unused.mkdir()
+    for folder in (*used, unused):
+        os.utime(folder, (0, 0))
+    partco("fit", *flags, "--out", "second")
+    partco("cache", "--prune", "--cache-dir", "cache")
+    assert len(used) == 2
+    assert set(Path("cache/boxes").iterdir()) == set(used)
 
 
 def test_a_module_that_is_no_host_is_told_so(scenes):

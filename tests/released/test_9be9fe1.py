@@ -10,6 +10,8 @@ import pytest
 
 from partco_lightning import Embedder, discover, sweep
 from partco_lightning.backbones import Backbone
+from partco_lightning.checkpoint import read_checkpoint
+from partco_lightning.review.collection import Collection
 from partco_lightning.review.review import Review
 from tests.released import interface
 from tests.released.comparing import assert_same_answer, move_here
@@ -68,6 +70,14 @@ def test_a_reviewed_run_keeps_its_decisions_and_can_undo_them():
     partco("export", "trained", "--out", "undone")
     undone = {row["path"]: row["class"] for row in rows("undone", "classes.csv")}
     assert undone.items() >= {row["path"]: row["name"] for row in rows("trained")}.items()
+
+
+@pytest.mark.parametrize("run", [*HOSTS, *DISCOVERIES])
+def test_a_run_tells_whether_it_has_learnt_its_labels(run):
+    move_here(f"{run}/config.yaml")
+    assert (
+        read_checkpoint(run)[1].is_trained == Collection(run).is_trained() == (run != "untrained")
+    )
 
 
 def test_the_next_run_takes_over_a_reviewed_one(monkeypatch):

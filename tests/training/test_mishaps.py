@@ -99,6 +99,15 @@ def test_a_collapse_is_told_in_the_terminal_the_metrics_and_the_report(fit, monk
     assert metrics("labels-alone")["warnings"] == []
 
 
+@pytest.mark.filterwarnings("always:The run has collapsed")
+@pytest.mark.parametrize("share", [0.35, 1])
+def test_equal_features_are_told_even_of_a_model_of_the_labels_alone(share, fit, monkeypatch):
+    forward = SimGCD.forward
+    monkeypatch.setattr(SimGCD, "forward", lambda host, images: 0 * forward(host, images) + 1)
+    fit("--model", "SimGCD", "--model.supervised_weight", share)
+    assert "all images have the same features" in metrics("run")["warnings"][0]
+
+
 @pytest.mark.filterwarnings("always:.*could not be made")
 @pytest.mark.parametrize("broken", ["diagnostics.attention_sheet", "report.flatten"])
 def test_a_failed_picture_costs_nothing_else(fit, monkeypatch, capsys, broken):
@@ -323,3 +332,14 @@ def test_only_labels_that_were_not_learnt_calibrate_the_confidence(flags, is_cal
     stability = checkpoint("run")["partco_lightning"]["predictor"]["classes"]["stability"]
     assert (stability["shift"] != 0) == is_calibrated
     assert Collection("run").is_trained() != is_calibrated
+
+
+@pytest.mark.parametrize(("epochs", "is_trained"), [(0, False), (1, True)])
+def test_a_run_of_no_epochs_is_as_trained_as_the_one_that_it_starts_from(epochs, is_trained, fit):
+    fit("--data.zoom", "none", "--trainer.max_epochs", epochs, out="earlier")
+    fit("--data.zoom", "none", "--trainer.max_epochs", 0, "--model.init_from", "earlier")
+    stability = checkpoint("run")["partco_lightning"]["predictor"]["classes"]["stability"]
+    assert (stability["shift"] == 0) == is_trained
+    partco("validate", "--ckpt_path", "run", "--out", "scored")
+    assert Collection("run").is_trained() == Collection("scored").is_trained() == is_trained
+    assert not Path("scored/curve.csv").exists()
