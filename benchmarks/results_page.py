@@ -60,6 +60,11 @@ STUDIES = {
         "eagc": ("And its coordination, which is EAGC", "eagc-control"),
     },
 }
+# A study's whole method, and the rows that it is set against besides.
+TOTALS = {
+    "parts": ("tuned", ("crop-none", "averaged-views")),
+    "anchors": ("eagc", ("control", "anchor")),
+}
 # Each host's published All on CUB, and the backbone of that figure.
 HOSTS = {
     "gcd": ("GCD", "71.9"),
@@ -171,11 +176,12 @@ def gain_of_parts() -> str:
     return _markdown(lines)
 
 
-def totals_table() -> str:
-    lines = [["`tuned`, less", "Pairs", "Difference in All"]]
-    for row in ("crop-none", "averaged-views"):
-        if gain := gain_over(row, "tuned", STUDIED_AT["parts"]):
-            lines.append([f"`{row}`", str(gain.pairs), _with_interval(gain)])
+def totals_table(study: str) -> str:
+    row, others = TOTALS[study]
+    lines = [[f"`{row}`, less", "Pairs", "Difference in All"]]
+    for other in others:
+        if gain := gain_over(other, row, STUDIED_AT[study]):
+            lines.append([f"`{other}`", str(gain.pairs), _with_interval(gain)])
     return _markdown(lines)
 
 
@@ -211,7 +217,7 @@ def page() -> str:
     """The page as it stands, with each block between its two marks made anew."""
     blocks = {name: scores_table(name) for name in SHOWN}
     blocks |= {"gain": gain_of_parts(), "hosts": hosts_table(), "costs": costs_table()}
-    blocks["totals"] = totals_table()
+    blocks |= {f"{name}_totals": totals_table(name) for name in STUDIES}
     blocks |= {name: study_table(name) for name in STUDIES}
     return re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
