@@ -34,7 +34,9 @@ UNAVERAGED = f"{ALONE} --model benchmarks.unaveraged.Unaveraged"
 PARTS = {
     "averaged-views": f"{ALONE} --data.zoom none",
     "crop-none": f"{UNAVERAGED} --data.zoom none",
+    "crop-centre": f"{UNAVERAGED} --data.zoom centre",
     "crop-object": f"{UNAVERAGED} --data.zoom object",
+    "crop-middle": f"{ALONE} --model benchmarks.middle_crop.AtTheMiddle",
     "crop-part": ALONE,
     "crop-keypoints": f"{ALONE} --model benchmarks.annotated_parts.OnKeypoints",
     "anchor-parts": f"{ROWS['tuned']} --partco.num_parts auto",
