@@ -10,6 +10,7 @@ results_page.py then rewrites the manual.
 import argparse
 import gzip
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -114,11 +115,15 @@ def is_filed(target: Path, stop: int | None) -> bool:
 
 
 def file_run(run: Path, target: Path, facts: dict) -> None:
-    """Keeps the evidence, less the folders of this machine. `facts` go into run.json."""
+    """Keeps the evidence, less the folders of this machine. `facts` go into run.json.
+
+    Another run, or maps, that it needs are named as in its command, so that none is forgotten.
+    """
     target.mkdir(parents=True, exist_ok=True)
-    lines = (run / "config.yaml").read_text().splitlines(keepends=True)
-    places = ("  root:", "  cache_dir:", "  part_maps: /", "    init_from: /")
-    (target / "config.yaml").write_text("".join(x for x in lines if not x.startswith(places)))
+    config = re.sub(r"(?m)^  (root|cache_dir):.*\n", "", (run / "config.yaml").read_text())
+    for name, folder in re.findall(r"\.(\w+) (RUNS/\S+)", facts["command"]):
+        config = re.sub(rf"(?m)^( +{name}:).*", rf"\1 {folder}", config)
+    (target / "config.yaml").write_text(config)
     for name in ("curve.csv", "metrics.json"):
         shutil.copyfile(run / name, target / name)
     packed = gzip.compress((run / "predictions.csv").read_bytes(), mtime=0)

@@ -44,7 +44,9 @@ STUDIES = {
     "parts": {
         "crop-none": ("No parts: the usual view", None),
         "averaged-views": ("No parts, and the mean of the cached views", "crop-none"),
+        "crop-centre": ("A centred square of the foreground's mean size", "crop-none"),
         "crop-object": ("The foreground's crop", "crop-none"),
+        "crop-middle": ("The foreground's crop, and its middle at our part's size", "crop-object"),
         "crop-part": ("The foreground's crop, and our part's", "crop-object"),
         "crop-keypoints": ("The foreground's crop, and the annotated head's", "crop-object"),
         "tuned": ("Both crops, and the anchor on the foreground", "crop-part"),
@@ -56,14 +58,21 @@ STUDIES = {
     "anchors": {
         "control": ("SimGCD", None),
         "anchor": ("With the anchor", "control"),
-        "eagc-control": ("With EAGC's start, heads and rates", "control"),
+        "eagc-control": ("With EAGC's start, heads and settings", "control"),
         "eagc": ("And its coordination, which is EAGC", "eagc-control"),
     },
 }
-# A study's whole method, and the rows that it is set against besides.
-TOTALS = {
-    "parts": ("tuned", ("crop-none", "averaged-views")),
-    "anchors": ("eagc", ("control", "anchor")),
+# Further differences in each study: a row, and the one that it is set against.
+FURTHER = {
+    "parts": [
+        ("tuned", "crop-none"),
+        ("tuned", "averaged-views"),
+        ("crop-object", "crop-centre"),
+        ("crop-part", "crop-middle"),
+        ("loss-parts", "crop-part"),
+        ("loss-keypoints", "loss-parts"),
+    ],
+    "anchors": [("eagc", "control"), ("eagc", "anchor")],
 }
 # Each host's published All on CUB, and the backbone of that figure.
 HOSTS = {
@@ -176,12 +185,11 @@ def gain_of_parts() -> str:
     return _markdown(lines)
 
 
-def totals_table(study: str) -> str:
-    row, others = TOTALS[study]
-    lines = [[f"`{row}`, less", "Pairs", "Difference in All"]]
-    for other in others:
+def further_table(study: str) -> str:
+    lines = [["Row", "Against", "Pairs", "Difference in All"]]
+    for row, other in FURTHER[study]:
         if gain := gain_over(other, row, STUDIED_AT[study]):
-            lines.append([f"`{other}`", str(gain.pairs), _with_interval(gain)])
+            lines.append([f"`{row}`", f"`{other}`", str(gain.pairs), _with_interval(gain)])
     return _markdown(lines)
 
 
@@ -217,7 +225,7 @@ def page() -> str:
     """The page as it stands, with each block between its two marks made anew."""
     blocks = {name: scores_table(name) for name in SHOWN}
     blocks |= {"gain": gain_of_parts(), "hosts": hosts_table(), "costs": costs_table()}
-    blocks |= {f"{name}_totals": totals_table(name) for name in STUDIES}
+    blocks |= {f"{name}_further": further_table(name) for name in STUDIES}
     blocks |= {name: study_table(name) for name in STUDIES}
     return re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)",

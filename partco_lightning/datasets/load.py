@@ -64,10 +64,11 @@ def load_table(
             f"Every training image of {root or dataset} is labelled, so there is nothing to sort. "
             "Label fewer images or fewer classes."
         )
-    say(
-        f"Found {len(table) - unlabelled:,} labelled images of {len(table.known):,} known classes, "
-        f"and {unlabelled:,} unlabelled images."
-    )
+    labelled = f"{len(table) - unlabelled:,} labelled images of {len(table.known):,} known classes"
+    if split == "predict":
+        say(f"Found {len(table):,} images.")
+    else:
+        say(f"Found {labelled}, and {unlabelled:,} unlabelled images.")
     if dataset == "folder" and table.known:
         more = ", and more" * (len(table.known) > _CLASSES_SHOWN)
         say(f"The known classes are {', '.join(table.known[:_CLASSES_SHOWN])}{more}.")

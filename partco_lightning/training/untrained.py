@@ -41,13 +41,16 @@ def untrained_scores(host: Host) -> Scores | None:
     """Of a clustering of the backbone's own features, since an untrained head says nothing.
 
     It is the host's own, or else that of `frozen.yaml`. None where there is no truth,
-    and in a later stage.
+    and in a later stage. A host that clusters, and starts from a checkpoint, is scored on its own
+    features, or they would seem a gain of this run.
     """
     source = host.data.view_source()
     if not source.table.has_truth or host.kept_means is not None:
         return None
+    goes_on = host.clustering and host.settings.init_from
     with evaluating(host):
-        features = host.image_descriptor.features(host.backbone, source)
+        network = host.embedding_network if goes_on else host.backbone
+        features = host.image_descriptor.features(network, source)
     table, order = source.table, source.table.by_content()
     labels = torch.from_numpy(table.labels[order]).to(features.device)
     predictor = ByClustering(host.clustering or "balanced", host.whitens and bool(host.clustering))

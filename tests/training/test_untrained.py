@@ -59,6 +59,14 @@ def test_a_host_with_k_means_uses_its_own_and_trains_as_without_the_score(fit, m
     assert same_weights(*(checkpoint(run)["state_dict"] for run in ("scored", "unscored")))
 
 
+@pytest.mark.filterwarnings("ignore:The run (ended well below|may have collapsed)")
+def test_a_run_of_no_epochs_from_trained_weights_shows_no_gain(fit):
+    flags = ["--config", "tuned", "--data.zoom", "none", "--partco.weight", 0]
+    fit("earlier", *flags, "--trainer.max_epochs", 2, "--model.backbone_lr_scale", 10)
+    scores = fit("run", *flags, "--model.init_from", "earlier", *NO_TRAINING)
+    assert scores["untrained"] == last(scores)
+
+
 @pytest.mark.filterwarnings("always:The run ended well below")
 def test_a_run_that_ends_well_below_it_says_so(fit, monkeypatch, capsys):
     harmless = fit("harmless", "--model.clustering", "balanced", "--model.lr", 0)

@@ -61,6 +61,7 @@ model:
     weight_decay: 5.0e-05
     supervised_weight: 0.35
     clustering: null
+    init_from: RUNS/cub/eagc-reference/seed1
     whiten: null
     keep_classes: false
     int8: false

@@ -73,6 +73,7 @@ data:
   image_size: 224
   download: false
   labels: null
+  part_maps: RUNS/maps
   part_backbone: null
   part_features: null
   holdout: null
