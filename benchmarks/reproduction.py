@@ -35,9 +35,7 @@ UNAVERAGED = f"{ALONE} --model benchmarks.unaveraged.Unaveraged"
 PARTS = {
     "averaged-views": f"{ALONE} --data.zoom none",
     "crop-none": f"{UNAVERAGED} --data.zoom none",
-    "crop-centre": f"{UNAVERAGED} --data.zoom centre",
     "crop-object": f"{UNAVERAGED} --data.zoom object",
-    "crop-middle": f"{ALONE} --model benchmarks.middle_crop.AtTheMiddle",
     "crop-part": ALONE,
     "crop-keypoints": f"{ALONE} --model benchmarks.annotated_parts.OnKeypoints",
     "anchor-parts": f"{ROWS['tuned']} --partco.num_parts auto",
@@ -45,6 +43,14 @@ PARTS = {
     "loss-parts": f"{RELEASE} --partco.num_parts auto",
     "loss-keypoints": RELEASE,
 }
+# Those crops again, each beside a square of its size that seeks nothing. `cub-small` is CUB with
+# ViT-S, where each seed draws its own split of the classes.
+SQUARES = {
+    "crop-centre": f"{UNAVERAGED} --data.zoom centre",
+    "crop-middle": f"{ALONE} --model benchmarks.middle_crop.AtTheMiddle",
+}
+SMALL = "--model.backbone facebook/dinov2-small --trainer.precision 32-true"
+SMALL += " --data.num_old_classes 100 --data.split_seed 1{seed}"
 # The anchor beside EAGC, for the first 30 epochs. `control` is theirs too.
 FIFTH = "--trainer.check_val_every_n_epoch 5"
 EAGC = f"--config eagc.yaml --partco.weight 0 {FIFTH}"
@@ -54,7 +60,7 @@ ANCHORS = {
     "eagc": EAGC,
 }
 ROWS["eagc-reference"] = "--config eagc-reference.yaml --trainer.check_val_every_n_epoch 15"
-ROWS |= PARTS | ANCHORS
+ROWS |= PARTS | SQUARES | ANCHORS
 # Every host that can use the cache, alone, for the first 30 epochs of its schedule.
 HOSTS = [
     "simgcd",
@@ -94,6 +100,8 @@ QUEUE = [
     ("cub/tuned", (0, 1, 2), None),
     ("pets/tuned", (0,), None),
     *((f"cub/{row}", (0, 1, 2), None) for row in (*PARTS, "eagc-reference")),
+    *((f"cub-small/{row}", (0, 1, 2), None) for row in ("crop-none", "crop-object", "crop-part")),
+    *((f"cub-small/{row}", (0, 1, 2), None) for row in SQUARES),
     *((f"cub/{row}", (0, 1, 2), 30) for row in ANCHORS),
     *((f"cub/host-{host}", (0,), 30) for host in HOSTS),
 ]
@@ -101,8 +109,11 @@ QUEUE = [
 
 def flags_of(name: str, seed: int, stop: int | None) -> list[str]:
     dataset, row = name.split("/")
+    flags = f"--config {dataset.removesuffix('-small')}.yaml {ROWS[row]}"
+    if dataset.endswith("-small"):
+        flags += f" {SMALL.format(seed=seed)}"
     stopping = "" if stop is None else f"--stop_epoch {stop}"
-    return f"--config {dataset}.yaml {ROWS[row]} --seed_everything {seed} {stopping}".split()
+    return f"{flags} --seed_everything {seed} {stopping}".split()
 
 
 def is_filed(target: Path, stop: int | None) -> bool:

@@ -44,9 +44,7 @@ STUDIES = {
     "parts": {
         "crop-none": ("No parts: the usual view", None),
         "averaged-views": ("No parts, and the mean of the cached views", "crop-none"),
-        "crop-centre": ("A centred square of the foreground's mean size", "crop-none"),
         "crop-object": ("The foreground's crop", "crop-none"),
-        "crop-middle": ("The foreground's crop, and its middle at our part's size", "crop-object"),
         "crop-part": ("The foreground's crop, and our part's", "crop-object"),
         "crop-keypoints": ("The foreground's crop, and the annotated head's", "crop-object"),
         "tuned": ("Both crops, and the anchor on the foreground", "crop-part"),
@@ -54,6 +52,13 @@ STUDIES = {
         "loss-foreground": ("The authors' loss on the foreground", "crop-part"),
         "loss-parts": ("The authors' loss on our parts", "loss-foreground"),
         "loss-keypoints": ("The authors' loss on annotated parts", "loss-foreground"),
+    },
+    "squares": {
+        "crop-none": ("The usual view", None),
+        "crop-centre": ("A centred square of the foreground's mean size", "crop-none"),
+        "crop-object": ("The foreground's crop", "crop-centre"),
+        "crop-middle": ("The foreground's crop, and its middle at our part's size", "crop-object"),
+        "crop-part": ("The foreground's crop, and our part's", "crop-middle"),
     },
     "anchors": {
         "control": ("SimGCD", None),
@@ -67,10 +72,13 @@ FURTHER = {
     "parts": [
         ("tuned", "crop-none"),
         ("tuned", "averaged-views"),
-        ("crop-object", "crop-centre"),
-        ("crop-part", "crop-middle"),
         ("loss-parts", "crop-part"),
         ("loss-keypoints", "loss-parts"),
+    ],
+    "squares": [
+        ("crop-object", "crop-none"),
+        ("crop-part", "crop-object"),
+        ("crop-part", "crop-none"),
     ],
     "anchors": [("eagc", "control"), ("eagc", "anchor")],
 }
@@ -94,7 +102,7 @@ HOSTS = {
 }
 IN_REFERENCE = {"control": "no_part_loss", "partco-simgcd": "parts"}
 PAIRED_AT = (70, 200)
-STUDIED_AT = {"parts": 10, "anchors": 30}
+STUDIED_AT = {"parts": ("cub", 10), "squares": ("cub-small", 10), "anchors": ("cub", 30)}
 VIEW_BYTES = 257 * 768 * 2  # ViT-B/14's tokens of one view, in float16
 
 Curve = dict[int, dict[str, float]]
@@ -167,11 +175,11 @@ def hosts_table() -> str:
     return _markdown(lines)
 
 
-def gain_over(control: str, row: str, epoch: int):
-    """In All on CUB, over the seeds with which both reached that epoch. None without a pair."""
+def gain_over(control: str, row: str, dataset: str, epoch: int):
+    """In All, over the seeds with which both reached that epoch. None without a pair."""
 
     def scores(name: str) -> dict[int, float]:
-        curves = {seed: run.curve for seed, run in runs_of("cub", name).items()}
+        curves = {seed: run.curve for seed, run in runs_of(dataset, name).items()}
         return {seed: curve[epoch]["all"] for seed, curve in curves.items() if epoch in curve}
 
     return paired_difference(scores(row), scores(control))
@@ -180,7 +188,7 @@ def gain_over(control: str, row: str, epoch: int):
 def gain_of_parts() -> str:
     lines = [["Row", "Epochs", "Pairs", "All, less the control's"]]
     for row, epoch in product(("partco-simgcd", "two-patches"), PAIRED_AT):
-        if gain := gain_over("control", row, epoch):
+        if gain := gain_over("control", row, "cub", epoch):
             lines.append([TITLES[row], str(epoch), str(gain.pairs), _with_interval(gain)])
     return _markdown(lines)
 
@@ -188,23 +196,23 @@ def gain_of_parts() -> str:
 def further_table(study: str) -> str:
     lines = [["Row", "Against", "Pairs", "Difference in All"]]
     for row, other in FURTHER[study]:
-        if gain := gain_over(other, row, STUDIED_AT[study]):
+        if gain := gain_over(other, row, *STUDIED_AT[study]):
             lines.append([f"`{row}`", f"`{other}`", str(gain.pairs), _with_interval(gain)])
     return _markdown(lines)
 
 
 def study_table(study: str) -> str:
-    rows, epoch = STUDIES[study], STUDIED_AT[study]
+    rows, (dataset, epoch) = STUDIES[study], STUDIED_AT[study]
     lines = [["Row", "What it has", "Seeds", "Untrained, All", f"After {epoch} epochs"]]
     lines[0] += ["Against", "Difference in All"]
     for row, (title, control) in rows.items():
-        runs = {seed: run for seed, run in runs_of("cub", row).items() if epoch in run.curve}
+        runs = {seed: run for seed, run in runs_of(dataset, row).items() if epoch in run.curve}
         if not runs:
             lines.append([f"`{row}`", title, "", "", "Not run", "", ""])
             continue
         untrained = np.mean([run.untrained["all"] for run in runs.values()])
         scores = _at(0, {seed: {0: run.curve[epoch]} for seed, run in runs.items()})
-        gain = control and gain_over(control, row, epoch)
+        gain = control and gain_over(control, row, dataset, epoch)
         against = [f"`{control}`", _with_interval(gain)] if gain else ["", ""]
         lines.append([f"`{row}`", title, str(len(runs)), f"{untrained:.1f}", scores, *against])
     return _markdown(lines)

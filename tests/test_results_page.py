@@ -16,7 +16,7 @@ from benchmarks.middle_crop import moved_to_the_middle
 from tests.support.commands import metrics, partco, rows, small
 
 RUNS = sorted(results_page.RESULTS.glob("*/*/seed*"))
-UNLABELLED = {"cub": 4496, "pets": 2738}
+UNLABELLED = {"cub": 4496, "pets": 2738, "cub-small": 4494}
 
 
 def true_class(path):

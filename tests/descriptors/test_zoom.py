@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from lightning import LightningModule
 from PIL import Image
 
+from benchmarks.middle_crop import moved_to_the_middle
 from partco_lightning import Embedder, PartCoError, Results, predict
 from partco_lightning.backbones import Backbone
 from partco_lightning.data.batches import HalfLabelledBatches
-from partco_lightning.datasets.views import CENTRE, View
+from partco_lightning.datasets.views import CENTRE, Boxes, View
 from partco_lightning.descriptors.objects import ObjectMask, square_around, strongest_blob
 from partco_lightning.hardware import Processor
 from partco_lightning.methods import SimGCD
@@ -194,6 +195,21 @@ def test_a_run_answers_by_the_mean_of_object_and_part_also_from_its_checkpoint(
     by_hand = F.normalize(torch.tensor(of_object + of_part)).numpy()
     np.testing.assert_allclose(results.embeddings, by_hand, atol=0.005)
     assert_the_checkpoint_alone_gives(by_hand, results, scenes)
+
+
+def test_the_benchmarks_control_answers_by_the_object_and_its_middle(scenes, vit, monkeypatch):
+    monkeypatch.setattr("partco_lightning.hardware.has_bfloat16", lambda _: False)
+    control = ["--model", "benchmarks.middle_crop.AtTheMiddle", "--data.zoom", "part"]
+    flags = [*small(vit, scenes, epochs=0), "--model.num_classes", 4, "--model.whiten", "false"]
+    partco("fit", *control, *flags, "--partco.weight", 0, "--out", "run")
+    data, results = zoomed(scenes, vit, "part"), Results("run")
+    count = len(data.table())
+    objects, parts = (np.array([view.boxes[row] for row in range(count)]) for view in data.views)
+    moved = moved_to_the_middle(parts, objects)
+    assert np.abs(moved - parts).max() > 0.05
+    views = data.views[0], View("box", boxes=Boxes(moved, count))
+    by_hand = F.normalize(torch.tensor(sum(features_in_boxes(results, data, v) for v in views)))
+    np.testing.assert_allclose(results.embeddings, by_hand, atol=0.005)
 
 
 def test_the_forecast_counts_crops_that_an_earlier_run_did_not_cache(scenes, vit, capsys):
