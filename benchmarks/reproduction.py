@@ -100,8 +100,8 @@ QUEUE = [
     ("cub/tuned", (0, 1, 2), None),
     ("pets/tuned", (0,), None),
     *((f"cub/{row}", (0, 1, 2), None) for row in (*PARTS, "eagc-reference")),
-    *((f"cub-small/{row}", range(5), None) for row in ("crop-none", "crop-object", "crop-part")),
-    *((f"cub-small/{row}", range(5), None) for row in SQUARES),
+    *((f"cub-small/{row}", (0, 1, 2), None) for row in ("crop-none", "crop-object", "crop-part")),
+    *((f"cub-small/{row}", (0, 1, 2), None) for row in SQUARES),
     *((f"cub/{row}", (0, 1, 2), 30) for row in ANCHORS),
     *((f"cub/host-{host}", (0,), 30) for host in HOSTS),
 ]

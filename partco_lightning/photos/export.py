@@ -50,7 +50,7 @@ def export_classes(
     make_folder(folder)
     names = labelling.image_names()
     places = _places(results.paths, names)
-    sources = [_SOURCES[status] for status in labelling.status.tolist()]
+    sources = [_SOURCES[Status(status)] for status in labelling.status.tolist()]
     missing, replaced = [], []
     placing = _Placing(copy)
     try:
