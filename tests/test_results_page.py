@@ -16,7 +16,8 @@ from benchmarks.middle_crop import moved_to_the_middle
 from tests.support.commands import metrics, partco, rows, small
 
 RUNS = sorted(results_page.RESULTS.glob("*/*/seed*"))
-UNLABELLED = {"cub": 4496, "pets": 2738, "cub-small": 4494}
+IMAGES = {"cub": 5994, "cub-small": 5994, "pets": 3680}
+LABELLED = {"cub": 1498, "pets": 942}  # in the community's split
 
 
 def true_class(path):
@@ -29,7 +30,8 @@ def true_class(path):
 def test_a_runs_scores_are_those_of_its_predictions(run):
     lines = gzip.decompress((run / "predictions.csv.gz").read_bytes()).decode().splitlines()
     predictions = list(csv.DictReader(lines))
-    assert len({row["path"] for row in predictions}) == UNLABELLED[run.parts[-3]]
+    labelled = LABELLED.get(run.parts[-3], metrics(run)["labelled"])
+    assert len({row["path"] for row in predictions}) == IMAGES[run.parts[-3]] - labelled
     classes = [true_class(row["path"]) for row in predictions]
     counts = contingency_matrix(classes, [row["cluster"] for row in predictions])
     score = 100 * counts[linear_sum_assignment(counts, maximize=True)].sum() / len(classes)

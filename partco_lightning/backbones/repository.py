@@ -8,12 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
-from huggingface_hub.errors import (
-    EntryNotFoundError,
-    GatedRepoError,
-    HfHubHTTPError,
-    RepositoryNotFoundError,
-)
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from partco_lightning.backbones.weights import Weights, read_others_weights
 from partco_lightning.errors import PartCoError
@@ -98,7 +93,7 @@ class OnHub(Repository):
         only_cached = self._refusal is not None
         try:
             return Path(hf_hub_download(self.name, file, local_files_only=only_cached))
-        except (EntryNotFoundError, HfHubHTTPError, OSError) as error:
+        except Exception as error:  # as above
             if only_cached or _lacks_only_the_file(error):
                 return None
             raise self._not_served(error) from error

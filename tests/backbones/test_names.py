@@ -58,6 +58,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", constants.DEFAULT_ETAG_TIMEOUT)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -92,6 +93,16 @@ def test_a_vit_whose_preprocessor_cannot_be_fetched_is_not_guessed_at(hub, name)
             Backbone("lab/vit")
     else:
         assert Backbone(f"lab/{name}").mean == (0.485, 0.456, 0.406)
+
+
+def test_a_fault_of_the_http_client_is_not_blamed_on_the_model(hub, monkeypatch):
+    def download(*_, **__):
+        raise OverflowError("timeout is too large")
+
+    families.write("vit", hub.root / "lab/model")
+    monkeypatch.setattr("partco_lightning.backbones.repository.hf_hub_download", download)
+    with pytest.raises(PartCoError, match=r"did not serve it \(OverflowError\)"):
+        Backbone("lab/model")
 
 
 def test_a_mirror_need_not_say_what_it_lacks(hub):
