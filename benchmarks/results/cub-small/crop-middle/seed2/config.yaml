@@ -1,0 +1,109 @@
+# partco-lightning 0.1.0, torch 2.14.1, lightning 2.6.6, timm 1.1.0, numpy 2.4.6, pillow 13.1.0
+# split hash: 10da81fcd1b5bc9ade2c
+seed_everything: 2
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: 32-true
+  logger: false
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 10
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: benchmarks.middle_crop.AtTheMiddle
+  init_args:
+    backbone_lr_scale: 0.1
+    entropy_weight: 1.0
+    teacher_warmup: 0.15
+    backbone: facebook/dinov2-small
+    num_classes: null
+    estimator: auto
+    trainable_blocks: 1
+    lr: 0.1
+    final_lr_scale: 0.001
+    weight_decay: 5.0e-05
+    supervised_weight: 0.35
+    clustering: null
+    init_from: null
+    whiten: null
+    keep_classes: false
+    int8: false
+data:
+  dataset: cub
+  batch_size: 128
+  num_workers: null
+  cached_views: 2
+  cache_budget_gb: 32.0
+  tokens_on_device: true
+  first_view: whole
+  image_size: 224
+  download: false
+  labels: null
+  part_maps: null
+  part_backbone: null
+  part_features: null
+  holdout: null
+  seed: null
+  normalisation: null
+  old_classes: null
+  num_old_classes: 100
+  labelled_share: 0.5
+  split_seed: 12
+  imbalance: null
+  zoom: part
+  part_image_size: null
+  class_depth: 1
+  label_column: label
+  boxes: null
+  spare_labels: 0.0
+  protocol: gcd
+  stages: null
+  stage: 0
+  siglip: false
+format: 1
+stop_epoch: null
+partco:
+  weight: 0.0
+  recipe: anchor
+  order: first
+  dim: 128
+  unsupervised: false
+  foreground_threshold: 0.6
+  kmeans: auto
+  num_parts: 1
+  foreground: component
+  patches_per_part: null
