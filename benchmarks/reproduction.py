@@ -49,6 +49,7 @@ SQUARES = {
     "crop-centre": f"{UNAVERAGED} --data.zoom centre",
     "crop-middle": f"{ALONE} --model benchmarks.middle_crop.AtTheMiddle",
 }
+SMALL_ROWS = ("crop-none", "crop-object", "crop-part", *SQUARES)
 SMALL = "--model.backbone facebook/dinov2-small --trainer.precision 32-true"
 SMALL += " --data.num_old_classes 100 --data.split_seed 1{seed}"
 # The anchor beside EAGC, for the first 30 epochs. `control` is theirs too.
@@ -100,8 +101,7 @@ QUEUE = [
     ("cub/tuned", (0, 1, 2), None),
     ("pets/tuned", (0,), None),
     *((f"cub/{row}", (0, 1, 2), None) for row in (*PARTS, "eagc-reference")),
-    *((f"cub-small/{row}", (0, 1, 2), None) for row in ("crop-none", "crop-object", "crop-part")),
-    *((f"cub-small/{row}", (0, 1, 2), None) for row in SQUARES),
+    *((f"cub-small/{row}", (0, 1, 2), None) for row in SMALL_ROWS),
     *((f"cub/{row}", (0, 1, 2), 30) for row in ANCHORS),
     *((f"cub/host-{host}", (0,), 30) for host in HOSTS),
 ]
